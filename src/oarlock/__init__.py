@@ -1,0 +1,28 @@
+"""Train models with large embedding tables on JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oarlock import optim
+    from oarlock.embedding import Bags, Embedding, Feature, Quantization, Table, lookup
+
+    __version__: str
+
+__all__ = ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "optim"]
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `oarlock --help` and the pytest plugin do not import JAX.
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("oarlock")
+    if name == "optim":
+        return importlib.import_module("oarlock.optim")
+    if name in __all__:
+        globals()[name] = getattr(importlib.import_module("oarlock.embedding"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

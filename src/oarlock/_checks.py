@@ -1,0 +1,27 @@
+"""Argument checks whose messages name the mistake and the way out."""
+
+import difflib
+import numbers
+from collections.abc import Collection
+
+
+def check_integer(what: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, got {value!r}.")
+    if not minimum <= int(value) <= maximum:
+        raise ValueError(f"{what} must be between {minimum} and {maximum:,}, got {value}.")
+    return int(value)
+
+
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def suggest(name: object, known: Collection[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists the first few."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    if nearest := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    shown = ", ".join(repr(candidate[:60]) for candidate in list(known)[:20]) or "none"
+    return f"Known names: {shown}{', ...' if len(known) > 20 else '.'}"
