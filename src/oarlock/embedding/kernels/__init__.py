@@ -1,0 +1,63 @@
+"""One interface over the C++ and the XLA kernels. The choice is made when a program is lowered."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from oarlock._compat import by_platform
+from oarlock.embedding.kernels import _native, _xla
+from oarlock.embedding.kernels._library import load as load_library
+from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
+from oarlock.embedding.kernels._xla import settled, take
+
+__all__ = [
+    "Context",
+    "Entries",
+    "Kind",
+    "Segment",
+    "Storage",
+    "fill",
+    "load_library",
+    "lookup",
+    "settled",
+    "take",
+    "update",
+]
+
+
+def lookup(
+    kind: Kind, segments: Sequence[Segment], storage: Storage, context: Context, entries: Entries
+) -> tuple[list[Array], Array]:
+    """Each segment's float32 [bags, dim] vectors, and a fence that waits for them."""
+    if not any(segment.bags for segment in segments):
+        empty = jnp.zeros((0, storage.weights.shape[1]), jnp.float32)
+        return [empty] * len(segments), context.fence
+    portable = functools.partial(_xla.lookup, kind, segments)
+    cpu = functools.partial(_native.lookup, kind, segments) if kind.native else portable
+    return by_platform(storage, context, entries, cpu=cpu, portable=portable)
+
+
+def update(
+    kind: Kind,
+    segments: Sequence[Segment],
+    storage: Storage,
+    context: Context,
+    entries: Entries,
+    grads: Sequence[Array],
+) -> Storage:
+    """Run the optimizer once on each distinct row, after `context.fence`, in place."""
+    portable = functools.partial(_xla.update, kind, segments)
+    native = kind.native and _native.has_rule(kind.optimizer)
+    cpu = functools.partial(_native.update, kind, segments) if native else portable
+    return by_platform(storage, context, entries, grads, cpu=cpu, portable=portable)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def fill(native: bool, shape: tuple[int, ...], value: Array) -> Array:
+    """A new array for a Storage."""
+    portable = functools.partial(jnp.full, shape)
+    cpu = functools.partial(_native.fill, shape) if native else portable
+    return by_platform(value, cpu=cpu, portable=portable)

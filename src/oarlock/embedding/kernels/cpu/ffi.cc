@@ -1,0 +1,237 @@
+// The entry points that XLA calls. Shapes and offsets are checked here, and ids in the kernels.
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "lookup.h"
+#include "parallel.h"
+#include "update.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace oarlock {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+
+void Require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// Exceptions must not cross into XLA.
+template <class Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Oarlock's kernel ran out of memory");
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+template <class Buffer>
+int64_t Count(const Buffer& buffer) {
+  return static_cast<int64_t>(buffer.element_count());
+}
+
+float* FloatData(const ffi::AnyBuffer& buffer, int64_t count) {
+  Require(buffer.element_type() == ffi::F32 && Count(buffer) == count,
+          "a buffer has the wrong type or size");
+  return static_cast<float*>(buffer.untyped_data());
+}
+
+std::vector<ffi::AnyBuffer> Buffers(const ffi::RemainingArgs& args, size_t first = 0) {
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t i = first; i < args.size(); ++i) buffers.push_back(*args.get<ffi::AnyBuffer>(i));
+  return buffers;
+}
+
+std::vector<ffi::AnyBuffer> Buffers(const ffi::RemainingRets& results) {
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
+  return buffers;
+}
+
+// `stored` is the weights, then the slots, then the stamps if there is a clock.
+Table ParseTable(int32_t format, const Floats& clock, std::vector<ffi::AnyBuffer> stored) {
+  Require(format >= 0 && format <= 2, "unknown format");
+  Require(!stored.empty() && stored[0].dimensions().size() == 2, "a table must be a matrix");
+  Require(stored[0].element_type() == (format ? ffi::U16 : ffi::F32), "wrong table type");
+  Table table{static_cast<Format>(format), stored[0].dimensions()[0], stored[0].dimensions()[1],
+              stored[0].untyped_data(), {}};
+  if (Count(clock)) {
+    Require(Count(clock) == 2 && stored.size() > 1, "a clock needs two parts and stamps");
+    std::copy_n(clock.typed_data(), 2, table.clock);
+    table.stamps = FloatData(stored.back(), 2 * table.rows);
+    stored.pop_back();
+  }
+  Require(stored.size() <= 1 + Table::kMaxSlots, "too many slots");
+  for (size_t i = 1; i < stored.size(); ++i) {
+    const int64_t width = stored[i].dimensions().size() == 1 ? 1 : table.dim;
+    table.slots[table.slot_count++] = {FloatData(stored[i], table.rows * width), width};
+  }
+  return table;
+}
+
+// An empty array stands for an absent one. `segments` has four numbers for each of `vectors`.
+Batch ParseBatch(const Table& table, const Ints& rows, const Ints& offsets, const Floats& weights,
+                 const Floats& scales, ffi::Span<const int64_t> segments,
+                 const std::vector<ffi::AnyBuffer>& vectors) {
+  const auto or_null = [](const auto& b) { return Count(b) ? b.typed_data() : nullptr; };
+  Batch batch{rows.typed_data(), Count(rows), or_null(offsets), or_null(weights), or_null(scales),
+              {}};
+  const int64_t bags = batch.offsets ? Count(offsets) - 1 : batch.size;
+  Require(batch.size < int64_t{1} << 31, "too many ids in one batch");
+  Require(!batch.weights || Count(weights) == batch.size, "one weight is needed for each id");
+  Require(!batch.scales || Count(scales) >= bags, "one scale is needed for each bag");
+  Require(!batch.offsets || (batch.offsets[0] >= 0 && batch.offsets[bags] <= batch.size &&
+                             std::is_sorted(batch.offsets, batch.offsets + bags + 1)),
+          "bag offsets are out of order or out of range; make ids with Embedding.prepare");
+  Require(segments.size() == 4 * vectors.size(), "one buffer is needed for each segment");
+  int64_t next_bag = 0;
+  for (size_t i = 0; i < vectors.size(); ++i) {
+    Segment s{segments[4 * i], segments[4 * i + 1], segments[4 * i + 2], segments[4 * i + 3], {}};
+    Require(s.first_bag >= next_bag && s.bags >= 0 && s.bags <= bags - s.first_bag &&
+                s.first_row >= 0 && s.rows >= 0 && s.rows <= table.rows - s.first_row,
+            "a segment lies outside the batch or the table");
+    next_bag = s.first_bag + s.bags;
+    s.vectors = FloatData(vectors[i], s.bags * table.dim);
+    batch.segments.push_back(s);
+  }
+  return batch;
+}
+
+// Waking another thread costs more than a few thousand rows do.
+int64_t ThreadsFor(ffi::ThreadPool& pool, int64_t rows, int64_t dim) {
+  return std::max<int64_t>(1, std::min(pool.num_threads(), rows * (dim + 16) / 65536));
+}
+
+template <class Job>
+void RunJob(ffi::ThreadPool& pool, int64_t threads, int32_t lanes, const Job& job) {
+  lanes = std::min(lanes, SupportedLanes());
+  const auto body = [&](int64_t task) { RunVectorised(lanes, job, task); };
+  if (!ParallelFor(pool, threads, job.TaskCount(), body)) throw std::bad_alloc();
+}
+
+ffi::Error Lookup(ffi::ThreadPool pool, int32_t lanes, int32_t format,
+                  ffi::Span<const int64_t> segments, Ints /*fence*/, Floats clock, Ints rows,
+                  Ints offsets, Floats weights, Floats scales, Floats quantization,
+                  ffi::RemainingArgs stored, ffi::Result<Ints> fence, ffi::RemainingRets vectors) {
+  return Guarded([&] {
+    const Table table = ParseTable(format, clock, Buffers(stored));
+    const Batch batch = ParseBatch(table, rows, offsets, weights, scales, segments, Buffers(vectors));
+    Require(Count(quantization) == 3, "quantization needs three numbers");
+    const float* q = quantization.typed_data();
+    std::fill_n(fence->typed_data(), Count(*fence), 0);
+    RunJob(pool, ThreadsFor(pool, batch.size, table.dim), lanes,
+           LookupJob(table, batch, {q[0], q[1], q[2]}));
+  });
+}
+
+// `results` alias the first of `rest`; the gradients follow.
+ffi::Error Update(ffi::ThreadPool pool, int32_t lanes, int32_t format,
+                  ffi::Span<const int64_t> segments, int32_t rule, bool idle_rows, Ints /*fence*/,
+                  Floats clock, Ints rows, Ints offsets, Floats weights, Floats scales,
+                  Floats hyper, ffi::Buffer<ffi::U32> seed, ffi::RemainingArgs rest,
+                  ffi::RemainingRets results) {
+  return Guarded([&] {
+    RowUpdate update{ParseTable(format, clock, Buffers(results)), static_cast<Rule>(rule), {}, 0};
+    const Table& table = update.table;
+    const Batch batch =
+        ParseBatch(table, rows, offsets, weights, scales, segments, Buffers(rest, results.size()));
+    const int slots = SlotsNeeded(update.rule);
+    Require(slots >= 0 && table.slot_count >= slots, "the rule and its slots disagree");
+    for (int s = 0; s < table.slot_count; ++s) {
+      Require(table.slots[s].width == (update.rule == Rule::kRowwiseAdagrad ? 1 : table.dim),
+              "a slot has the wrong width");
+    }
+    Require(hyper.size_bytes() <= sizeof(Hyper) && Count(seed) == 1, "wrong hyper-parameters");
+    std::memcpy(&update.hyper, hyper.typed_data(), hyper.size_bytes());
+    update.seed = *seed.typed_data();
+
+    std::vector<uint8_t> touched(idle_rows ? table.rows : 0);
+    const int64_t threads = ThreadsFor(pool, batch.size, table.dim);
+    const UpdateJob job(update, batch, threads, idle_rows ? touched.data() : nullptr);
+    Require(!job.TablesOverlap(), "tables overlap");
+    RunJob(pool, threads, lanes, job);
+    if (idle_rows) {
+      RunJob(pool, ThreadsFor(pool, table.rows, table.dim), lanes,
+             IdleRowsJob{update, touched.data()});
+    }
+  });
+}
+
+// Makes an array of one repeated 32-bit pattern. Rows are read at random, so huge pages save a
+// TLB miss on nearly every one, and Linux grants them only if asked before the first touch.
+ffi::Error Fill(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> pattern,
+                ffi::Result<ffi::AnyBuffer> result) {
+  return Guarded([&] {
+    constexpr int64_t kPage = 2 << 20;
+    char* data = static_cast<char*>(result->untyped_data());
+    const auto size = static_cast<int64_t>(result->size_bytes());
+#ifdef MADV_HUGEPAGE
+    const auto skip = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kPage);
+    if (size - skip >= kPage) madvise(data + skip, (size - skip) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+    Require(Count(pattern) == 1, "the pattern must be a scalar");
+    const uint32_t word = *pattern.typed_data();
+    ParallelFor(pool, pool.num_threads(), (size + kPage - 1) / kPage, [&](int64_t task) {
+      char* start = data + task * kPage;
+      const int64_t bytes = std::min(kPage, size - task * kPage);
+      std::fill_n(reinterpret_cast<uint32_t*>(start), bytes / 4, word);
+      std::memcpy(start + bytes / 4 * 4, &word, bytes % 4);
+    });
+  });
+}
+
+auto BindStack() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<int32_t>("lanes")
+      .Attr<int32_t>("format")
+      .Attr<ffi::Span<const int64_t>>("segments");
+}
+
+// The fence, the clock, the batch's four arrays, and the kernel's own parameters.
+template <class Binding>
+auto BindBatch(Binding binding) {
+  return std::move(binding)
+      .template Arg<Ints>()
+      .template Arg<Floats>()
+      .template Arg<Ints>()
+      .template Arg<Ints>()
+      .template Arg<Floats>()
+      .template Arg<Floats>()
+      .template Arg<Floats>();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_lookup, Lookup,
+                              BindBatch(BindStack()).RemainingArgs().Ret<Ints>().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_update, Update,
+                              BindBatch(BindStack().Attr<int32_t>("rule").Attr<bool>("idle_rows"))
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    oarlock_fill, Fill,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::AnyBuffer>());
+
+extern "C" int oarlock_lanes() { return SupportedLanes(); }
+extern "C" const char* oarlock_jaxlib() { return OARLOCK_JAXLIB; }
+
+#pragma GCC visibility pop
+
+}  // namespace oarlock

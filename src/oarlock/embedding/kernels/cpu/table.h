@@ -1,0 +1,120 @@
+// Views of a stack of tables and of a batch of ids. _types.py describes the arrays.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "numerics.h"
+#include "simd.h"
+
+namespace oarlock {
+
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16 };
+
+struct SlotView {
+  float* data = nullptr;
+  int64_t width = 0;  // dim, or 1 for a slot that is kept per row
+
+  float* Row(int64_t row) const { return data + row * width; }
+};
+
+struct Table {
+  static constexpr int kMaxSlots = 3;
+
+  Format format;
+  int64_t rows, dim;
+  void* weights;
+  SlotView slots[kMaxSlots];
+  int slot_count = 0;
+  float* stamps = nullptr;  // null without l2
+  float clock[2] = {};
+
+  int64_t RowBytes() const { return dim * (format == Format::kFloat32 ? 4 : 2); }
+  float* FloatRow(int64_t row) const { return static_cast<float*>(weights) + row * dim; }
+  uint16_t* ShortRow(int64_t row) const { return static_cast<uint16_t*>(weights) + row * dim; }
+
+  void PrefetchRow(int64_t row) const {
+    Prefetch(static_cast<const char*>(weights) + row * RowBytes(), RowBytes());
+    for (int s = 0; s < slot_count; ++s) Prefetch(slots[s].Row(row), 4 * slots[s].width);
+    if (stamps) __builtin_prefetch(stamps + 2 * row);
+  }
+
+  // The row as float32: the stored row itself, or else `scratch` filled with it.
+  float* Widen(int64_t row, float* scratch) const {
+    if (format == Format::kFloat32) return FloatRow(row);
+    if (format == Format::kBFloat16) return WidenAs<BFloat16>(ShortRow(row), scratch);
+    return WidenAs<Float16>(ShortRow(row), scratch);
+  }
+
+  // Stores what Widen returned, rounding at random.
+  void Narrow(int64_t row, const float* values, uint32_t seed) const {
+    if (format == Format::kBFloat16) NarrowAs<BFloat16>(row, values, seed);
+    if (format == Format::kFloat16) NarrowAs<Float16>(row, values, seed);
+  }
+
+  // out = w with the l2 decay that the row has missed. Slot 0, if any, is the accumulator.
+  void CatchUp(int64_t row, const float* w, float* out) const {
+    const float elapsed = (clock[0] - stamps[2 * row]) + (clock[1] - stamps[2 * row + 1]);
+    const int64_t n = dim;
+    if (slot_count && slots[0].width == n) {
+      const float* accumulator = slots[0].Row(row);
+      OARLOCK_SIMD
+      for (int64_t j = 0; j < n; ++j) {
+        out[j] = w[j] + w[j] * Expm1(-elapsed / std::sqrt(accumulator[j]));
+      }
+    } else {
+      const float loss = Expm1(slot_count ? -elapsed / std::sqrt(*slots[0].Row(row)) : -elapsed);
+      OARLOCK_SIMD
+      for (int64_t j = 0; j < n; ++j) out[j] = w[j] + w[j] * loss;
+    }
+  }
+
+ private:
+  template <class Short>
+  float* WidenAs(const uint16_t* stored, float* out) const {
+    const int64_t n = dim;
+    OARLOCK_SIMD
+    for (int64_t j = 0; j < n; ++j) out[j] = Short::Widen(stored[j]);
+    return out;
+  }
+
+  template <class Short>
+  void NarrowAs(int64_t row, const float* values, uint32_t seed) const {
+    uint16_t* stored = ShortRow(row);
+    const uint32_t mixed_row = Mix(static_cast<uint32_t>(row) ^ seed);
+    const int32_t n = static_cast<int32_t>(dim);
+    OARLOCK_SIMD
+    for (int32_t j = 0; j < n; ++j) {
+      stored[j] = Short::Round(values[j], Noise(mixed_row, static_cast<uint32_t>(j)));
+    }
+  }
+};
+
+// Consecutive bags that read one table, with their [bags, dim] vectors or gradients.
+struct Segment {
+  int64_t first_bag, bags, first_row, rows;
+  float* vectors;
+
+  // Every id passes this test before it is used, which is what keeps the kernels memory-safe.
+  bool Holds(int32_t row) const {
+    return static_cast<uint64_t>(row - first_row) < static_cast<uint64_t>(rows);
+  }
+};
+
+struct Batch {
+  const int32_t* rows;
+  int64_t size;
+  const int32_t* offsets;  // null: bag i is entry i
+  const float* weights;    // by entry; null: all 1
+  const float* scales;     // by bag; null: all 1
+  std::vector<Segment> segments;
+
+  int64_t Start(int64_t bag) const { return offsets ? offsets[bag] : bag; }
+  int64_t Size(const Segment& s) const { return Start(s.first_bag + s.bags) - Start(s.first_bag); }
+  float Scale(int64_t bag) const { return scales ? scales[bag] : 1.0f; }
+  float Weight(int64_t entry, float scale) const {
+    return weights ? weights[entry] * scale : scale;
+  }
+};
+
+}  // namespace oarlock
