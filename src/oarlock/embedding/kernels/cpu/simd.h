@@ -52,8 +52,10 @@ void RunVectorised([[maybe_unused]] int lanes, const Job& job, int64_t task) {
 
 inline void Prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(first + i);
-  if (bytes % 64) __builtin_prefetch(first + bytes - 1);  // such rows straddle cache lines
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
+  if (bytes % 64) __builtin_prefetch(first + bytes - 1, 0, 2);  // such rows straddle cache lines
+  // Without this, GCC finds that a function which only prefetches has no effect, and drops it.
+  asm volatile("");
 }
 
 template <int kLanes>
