@@ -25,3 +25,8 @@ def suggest(name: object, known: Collection[str]) -> str:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     shown = ", ".join(repr(candidate[:60]) for candidate in list(known)[:20]) or "none"
     return f"Known names: {shown}{', ...' if len(known) > 20 else '.'}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

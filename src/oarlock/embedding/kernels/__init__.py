@@ -19,6 +19,7 @@ __all__ = [
     "Kind",
     "Segment",
     "Storage",
+    "describe",
     "fill",
     "load_library",
     "lookup",
@@ -26,6 +27,14 @@ __all__ = [
     "take",
     "update",
 ]
+
+
+def describe(platform: str) -> tuple[str, str]:
+    """Which kernels run on a platform by default, "native" or "xla", and why."""
+    if platform != "cpu":
+        return "xla", f"the C++ kernels are for CPUs, and this is a {platform.upper()}"
+    library = load_library()
+    return ("native", f"C++ with {library.detail}") if library.lanes else ("xla", library.detail)
 
 
 def lookup(

@@ -1,0 +1,139 @@
+"""The `oarlock` command. Each subcommand imports what it needs, so that help is quick."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import oarlock
+from oarlock._checks import printable
+
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    help="Train ranking models with large embedding tables.",
+)
+
+_Data = Annotated[list[Path], typer.Argument(help="CSV, TSV (gzipped too) or Parquet files.")]
+_Run = Annotated[Path, typer.Argument(help="The folder that `oarlock train` wrote.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        _app(arguments, prog_name="oarlock")
+    except OSError as error:
+        _note(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        sys.exit(2)
+    except ValueError as error:
+        _note(f"Error: {error}")
+        sys.exit(2)
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"oarlock {oarlock.__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@_app.command("train")
+def _train(
+    data: _Data,
+    out: Annotated[Path, typer.Option(help="A new folder for the run.")],
+    label: Annotated[str | None, typer.Option(help="The two-valued column to predict.")] = None,
+    validation: Annotated[
+        list[Path] | None,
+        typer.Option("--eval", help="Validate on this file, not on a tenth of the rows."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Settings in TOML, such as another run's config.toml.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="Stop after this many at the latest.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Rows per step.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For the split, weights and order.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Train a model that predicts a column, and keep the best one."""
+    from oarlock.cli._progress import TrainingDisplay
+    from oarlock.training._config import Config
+    from oarlock.training._fit import fit
+
+    settings = Config.load(config) if config else Config()
+    columns = settings.columns | dict.fromkeys(ignore or [], "ignore")
+    settings = settings.replace(
+        label=label, epochs=epochs, batch_size=batch_size, seed=seed, columns=columns
+    )
+    with TrainingDisplay(out, stderr=as_json) as display:
+        best = fit(data, validation or [], out, settings, display)
+    if as_json:
+        print(json.dumps(best))
+        return
+    print(f"\nKept epoch {best['epoch']} in {out}. On the validation rows:\n  {_summary(best)}")
+    sample = (validation or data)[0]
+    command = ["oarlock", "predict", str(out), str(sample), "--out", str(out / "predictions.csv")]
+    print(f"Next, score this or any other file:\n  {shlex.join(command)}")
+
+
+@_app.command("evaluate")
+def _evaluate(run: _Run, data: _Data, as_json: _Json = False) -> None:
+    """Measure a trained model on labelled files."""
+    from oarlock.training._scoring import evaluate
+
+    metrics = evaluate(run, data, _note)
+    print(json.dumps(metrics) if as_json else _summary(metrics))
+
+
+@_app.command("predict")
+def _predict(
+    run: _Run,
+    data: _Data,
+    out: Annotated[Path, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
+) -> None:
+    """Write the probability of the positive class for each row, in input order."""
+    from oarlock.training._scoring import predict
+
+    print(f"Wrote {predict(run, data, out, _note):,} predictions to {out}.")
+
+
+@_app.command("devices")
+def _devices(as_json: _Json = False) -> None:
+    """List the devices, and say which table kernels run on them and why."""
+    import jax
+
+    from oarlock.embedding.kernels import describe
+
+    devices = jax.devices()
+    kernels, reason = describe(devices[0].platform)
+    listed = [{"id": d.id, "platform": d.platform, "kind": d.device_kind} for d in devices]
+    if as_json:
+        report = {"jax": jax.__version__, "devices": listed, "kernels": kernels, "reason": reason}
+        print(json.dumps(report))
+        return
+    print(f"oarlock {oarlock.__version__}, jax {jax.__version__}")
+    for device in listed:
+        print("device {platform}:{id} ({kind})".format(**device))
+    print(f"table kernels: {kernels} ({reason})")
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    template = "AUC {auc:.4f}, log-loss {log_loss:.4f}, accuracy {accuracy:.4f} ({rows:,} rows)"
+    return template.format(**metrics)

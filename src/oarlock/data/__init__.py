@@ -1,0 +1,1 @@
+"""Reads tables from files and turns their values into ids."""

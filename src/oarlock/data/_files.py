@@ -1,0 +1,166 @@
+"""Reads CSV, TSV and Parquet files as columns of tidy text, and writes results."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from oarlock._checks import suggest
+
+MAX_COLUMNS = 1000
+MAX_LINE_BYTES = 2_000_000
+_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null')"
+_QUOTING = "header = true, comment = '', quote = '\"', escape = '\"'"
+
+
+class DataFile:
+    """A file whose header has been read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder. Name the files in it, as in {path}/*.csv.")
+        if not path.is_file():
+            raise ValueError(f"There is no file {path}.")
+        if path.stat().st_size == 0:
+            raise ValueError(f"{path} is empty.")
+        # DuckDB would expand * and [ in a name, and ~ at its start.
+        self._parameters: dict[str, Any] = {"path": glob.escape(str(path.absolute()))}
+        with self._connect() as connection:
+            if _format(path) == "parquet":
+                self._source = "read_parquet($path, hive_partitioning = false)"
+                relation = connection.sql(f"FROM {self._source}", params=self._parameters)
+                self._types = dict(zip(relation.columns, relation.types, strict=True))
+            else:
+                self._sniff(connection)
+        self.columns = [name.strip() for name in self._types]
+        if len(self.columns) > MAX_COLUMNS:
+            raise ValueError(
+                f"{path} has {len(self.columns):,} columns, over the limit of {MAX_COLUMNS:,}."
+            )
+
+    def _sniff(self, connection: duckdb.DuckDBPyConnection) -> None:
+        # Left to itself, DuckDB explains a malformed row by skipping lines or by picking another
+        # delimiter. So the sniff overlooks such rows, and the read then refuses them.
+        tabs = ", delim = '\t'" if _format(self.path) == "tsv" else ""
+        options = f"{_QUOTING}, all_varchar = true, ignore_errors = true{tabs}"
+        query = f"SELECT Delimiter, SkipRows, Columns FROM sniff_csv($path, {options})"
+        delimiter, skip, columns = connection.execute(query, self._parameters).fetchall()[0]
+        self._types = {column["name"]: duckdb.sqltype("VARCHAR") for column in columns}
+        text_types = dict.fromkeys(self._types, "VARCHAR")
+        self._parameters |= {"delimiter": delimiter, "skip": skip, "columns": text_types}
+        self._source = (
+            f"read_csv($path, {_QUOTING}, auto_detect = false, hive_partitioning = false, "
+            f"delim = $delimiter, skip = $skip, columns = $columns, "
+            f"max_line_size = {MAX_LINE_BYTES})"
+        )
+
+    def find(self, name: str) -> str:
+        """The column called `name`, in any letter case."""
+        for column in self.columns:
+            if column.casefold() == name.strip().casefold():
+                return column
+        hint = suggest(name, self.columns)
+        if not hint.startswith("Did you mean") and "delimiter" in self._parameters:
+            hint += " The first line must be the header, with no title above it."
+        raise ValueError(f"{self.path} has no column {name!r}. {hint}")
+
+    def read(self, names: Sequence[str]) -> pa.Table:
+        """The named columns, in file order, with null for a missing value."""
+        stored = list(self._types)
+        cells = [self._tidy(stored[self.columns.index(self.find(name))]) for name in names]
+        with self._connect() as connection:
+            query = f"SELECT {', '.join(cells)} FROM {self._source}"
+            table = connection.sql(query, params=self._parameters).to_arrow_table()
+        return table.rename_columns(list(names))
+
+    def _tidy(self, column: str) -> str:
+        """SQL that spells a value one way, whichever program or format it was saved by."""
+        if self._types[column].id in ("list", "array", "struct", "map", "union"):
+            raise ValueError(
+                f"{self.path}: column {column!r} holds {self._types[column]}, and a cell must be "
+                f"a single value. Leave it out with --ignore."
+            )
+        quoted = '"' + column.replace('"', '""') + '"'
+        text = f"trim(CAST({quoted} AS VARCHAR), ' \t\u00a0')"
+        number = text
+        if self._parameters.get("delimiter") == ";":
+            number = rf"regexp_replace({text}, '^(-?\d+),(\d+)$', '\1.\2')"
+        return (
+            f"CASE WHEN lower({text}) IN {_MISSING} THEN NULL "
+            f"WHEN lower({text}) IN ('true', 'false') THEN lower({text}) "
+            rf"ELSE regexp_replace({number}, '^(-?\d+)\.0+$', '\1') END"
+        )
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        try:
+            with _connect() as connection:
+                yield connection
+        except (duckdb.Error, UnicodeDecodeError) as error:
+            raise ValueError(f"Cannot read {self.path}: {_cause(error)}") from None
+
+
+def open_files(paths: Sequence[Path]) -> list[DataFile]:
+    return [DataFile(path) for path in paths]
+
+
+def check_destination(path: Path) -> None:
+    if _format(path) is None:
+        raise ValueError(f"{path} must end in .csv, .tsv, .csv.gz, .tsv.gz or .parquet.")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file.")
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with replacing(path) as partial, _connect() as connection:
+            relation = connection.from_arrow(table)
+            if _format(path) == "parquet":
+                relation.write_parquet(str(partial))
+            else:
+                relation.write_csv(str(partial), sep="\t" if _format(path) == "tsv" else ",")
+    except duckdb.Error as error:
+        raise ValueError(f"Cannot write {path}: {_cause(error)}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only once it is whole."""
+    partial = path.absolute().with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _connect() -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def _format(path: Path) -> str | None:
+    match = re.search(r"\.(?:(csv|tsv)(?:\.gz)?|(parquet))$", path.name.lower())
+    return match and (match[1] or match[2])
+
+
+def _cause(error: Exception) -> str:
+    """DuckDB's diagnosis, without its advice on options that our users cannot set."""
+    message = re.split(r"\n\s*(?:Possible|The search space|LINE \d)", str(error))[0]
+    if "Sniffed: false" in message:
+        return "it is empty."
+    if isinstance(error, UnicodeDecodeError) or "utf-8" in message or "\\0" in message:
+        return "it is not UTF-8 text. Save it as CSV in UTF-8, or as a .parquet file."
+    if "sniffing" in message:
+        return "it is not UTF-8 CSV with one kind of line ending and balanced quotes."
+    lines = [line[:200].rstrip(".") for line in message.split(": ", 1)[-1].splitlines() if line]
+    return ". ".join(lines[:3]) + "."

@@ -1,0 +1,36 @@
+"""DeepFM (Guo et al., 2017): a linear part, pairwise dot products and an MLP over one embedding."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class DeepFM(eqx.Module):
+    """The dense part. Each field's vector has `dim` factors and then its linear weight."""
+
+    weights: list[Array]
+    biases: list[Array]
+
+    def __init__(
+        self, key: Array, fields: int, dim: int, hidden: Sequence[int], base_logit: float = 0.0
+    ) -> None:
+        shapes = list(pairwise([fields * dim, *hidden, 1]))
+        keys = jax.random.split(key, len(shapes))
+        draw = jax.nn.initializers.glorot_uniform()
+        self.weights = [draw(k, shape, jnp.float32) for k, shape in zip(keys, shapes, strict=True)]
+        self.biases = [jnp.zeros(width, jnp.float32) for width in hidden]
+        self.biases.append(jnp.full(1, base_logit, jnp.float32))
+
+    def __call__(self, vectors: Array) -> Array:
+        """[batch] logits from [batch, fields, dim + 1] vectors."""
+        factors, linear = vectors[..., :-1], vectors[..., -1]
+        # The sum over all pairs, in linear time.
+        pairs = 0.5 * (factors.sum(1) ** 2 - (factors**2).sum(1)).sum(1)
+        x = factors.reshape(len(vectors), -1)
+        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+            x = jax.nn.relu(x @ weight + bias)
+        return linear.sum(1) + pairs + (x @ self.weights[-1] + self.biases[-1])[:, 0]
