@@ -46,5 +46,7 @@ def check_same_update(workload: Workload, ours: Timed, theirs: Timed) -> float:
         actual, expected = ours.rows(table, ids), theirs.rows(table, ids)
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-5)
         assert np.abs(actual[0] - workload.weights(table)[ids]).max() > 0.01, "nothing moved"
-        worst = max(worst, float((np.abs(actual - expected) / np.maximum(np.abs(expected), 1)).max()))
+        worst = max(
+            worst, float((np.abs(actual - expected) / np.maximum(np.abs(expected), 1)).max())
+        )
     return worst
