@@ -30,10 +30,16 @@ def by_platform(*args: Any, cpu: Callable[..., Any], portable: Callable[..., Any
     jaxpr, shapes = jax.make_jaxpr(portable, return_shape=True)(*args)
 
     def flat_cpu(*flat: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(cpu(*tree.unflatten(flat)))
+        return jax.tree.leaves(cpu(*jax.tree.unflatten(tree, flat)))
 
     results = _kernel_p.bind(*leaves, cpu=flat_cpu, portable=jaxpr)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _run(*args: Any, **params: Any) -> Any:
+    # Under jax.disable_jit a kernel is still one compiled operation, as any primitive is.
+    with jax.disable_jit(False):
+        return jax.jit(lambda *operands: _kernel_p.bind(*operands, **params))(*args)
 
 
 def _lower(ctx: Any, *args: Any, cpu: Callable[..., Any], portable: Any) -> Any:
@@ -56,7 +62,7 @@ def _differentiate(primals: Any, tangents: Any, *, portable: Any, **_: Any) -> A
 
 
 _kernel_p.def_abstract_eval(lambda *_, cpu, portable: portable.out_avals)
-_kernel_p.def_impl(lambda *args, **params: jax.jit(lambda *a: _kernel_p.bind(*a, **params))(*args))
+_kernel_p.def_impl(_run)
 mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
 ad.primitive_jvps[_kernel_p] = _differentiate

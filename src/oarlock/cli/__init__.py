@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         _app(arguments, prog_name="oarlock")
     except OSError as error:
-        _note(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        _note(
+            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
+        )
         sys.exit(2)
     except ValueError as error:
         _note(f"Error: {error}")
@@ -89,7 +92,9 @@ def _train(
         return
     print(f"\nKept epoch {best['epoch']} in {out}. On the validation rows:\n  {_summary(best)}")
     sample = (validation or data)[0]
-    command = ["oarlock", "predict", str(out), str(sample), "--out", str(out / "predictions.csv")]
+    # The environment that holds the command need not be active.
+    program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
+    command = [*program, "predict", str(out), str(sample), "--out", str(out / "predictions.csv")]
     print(f"Next, score this or any other file:\n  {shlex.join(command)}")
 
 

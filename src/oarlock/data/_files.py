@@ -16,7 +16,13 @@ from oarlock._checks import suggest
 MAX_COLUMNS = 1000
 MAX_LINE_BYTES = 2_000_000
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null')"
-_QUOTING = "header = true, comment = '', quote = '\"', escape = '\"'"
+_QUOTING = "comment = '', quote = '\"', escape = '\"'"
+_NO_TITLE = "The first line must be the header, with no title above it."
+_PARQUET = "read_parquet($path, hive_partitioning = false)"
+_CSV = (
+    f"read_csv($path, {{options}}, {_QUOTING}, auto_detect = false, hive_partitioning = false, "
+    f"delim = $delimiter, skip = $skip, columns = $columns, max_line_size = {MAX_LINE_BYTES})"
+)
 
 
 class DataFile:
@@ -33,48 +39,58 @@ class DataFile:
         # DuckDB would expand * and [ in a name, and ~ at its start.
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.absolute()))}
         with self._connect() as connection:
-            if _format(path) == "parquet":
-                self._source = "read_parquet($path, hive_partitioning = false)"
-                relation = connection.sql(f"FROM {self._source}", params=self._parameters)
-                self._types = dict(zip(relation.columns, relation.types, strict=True))
-            else:
-                self._sniff(connection)
-        self.columns = [name.strip() for name in self._types]
-        if len(self.columns) > MAX_COLUMNS:
-            raise ValueError(
-                f"{path} has {len(self.columns):,} columns, over the limit of {MAX_COLUMNS:,}."
-            )
+            is_parquet = _format(path) == "parquet"
+            self._source = _PARQUET if is_parquet else _CSV.format(options="header = true")
+            header = None if is_parquet else self._sniff(connection)
+            relation = connection.sql(f"FROM {self._source} LIMIT 0", params=self._parameters)
+            self._types = dict(zip(relation.columns, relation.types, strict=True))
+        self._check_width(len(self._types))
+        self.columns: list[str] = []
+        # From the user's name to DuckDB's. A column without a name, such as the row numbers that
+        # pandas writes, is left out.
+        self._stored: dict[str, str] = {}
+        for name, stored in zip(header or self._types, self._types, strict=True):
+            if (name := (name or "").strip()).casefold() in self._stored:
+                raise ValueError(f"{path} has the column {name!r} twice. Rename or remove one.")
+            if name:
+                self._stored[name.casefold()] = stored
+                self.columns.append(name)
 
-    def _sniff(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def _sniff(self, connection: duckdb.DuckDBPyConnection) -> list[str | None]:
+        """Set the dialect, and return the header as it is written."""
         # Left to itself, DuckDB explains a malformed row by skipping lines or by picking another
         # delimiter. So the sniff overlooks such rows, and the read then refuses them.
         tabs = ", delim = '\t'" if _format(self.path) == "tsv" else ""
-        options = f"{_QUOTING}, all_varchar = true, ignore_errors = true{tabs}"
-        query = f"SELECT Delimiter, SkipRows, Columns FROM sniff_csv($path, {options})"
-        delimiter, skip, columns = connection.execute(query, self._parameters).fetchall()[0]
-        self._types = {column["name"]: duckdb.sqltype("VARCHAR") for column in columns}
-        text_types = dict.fromkeys(self._types, "VARCHAR")
-        self._parameters |= {"delimiter": delimiter, "skip": skip, "columns": text_types}
-        self._source = (
-            f"read_csv($path, {_QUOTING}, auto_detect = false, hive_partitioning = false, "
-            f"delim = $delimiter, skip = $skip, columns = $columns, "
-            f"max_line_size = {MAX_LINE_BYTES})"
-        )
+        options = f"{_QUOTING}, header = true, all_varchar = true, ignore_errors = true{tabs}"
+        query = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv($path, {options})"
+        delimiter, skip, count = connection.execute(query, self._parameters).fetchall()[0]
+        self._check_width(count)
+        columns = {f"c{i}": "VARCHAR" for i in range(count)}
+        self._parameters |= {"delimiter": delimiter, "skip": skip, "columns": columns}
+        source = _CSV.format(options="header = false, ignore_errors = true")
+        header = connection.execute(f"FROM {source} LIMIT 1", self._parameters).fetchone()
+        if header is None or not any(header):
+            raise ValueError(f"{self.path} is empty, or its first line is no header.")
+        return list(header)
+
+    def _check_width(self, count: int) -> None:
+        if count > MAX_COLUMNS:
+            raise ValueError(
+                f"{self.path} has {count:,} columns, over the limit of {MAX_COLUMNS:,}."
+            )
 
     def find(self, name: str) -> str:
         """The column called `name`, in any letter case."""
-        for column in self.columns:
-            if column.casefold() == name.strip().casefold():
-                return column
+        if (folded := name.strip().casefold()) in self._stored:
+            return self.columns[list(self._stored).index(folded)]
         hint = suggest(name, self.columns)
         if not hint.startswith("Did you mean") and "delimiter" in self._parameters:
-            hint += " The first line must be the header, with no title above it."
+            hint += f" {_NO_TITLE}"
         raise ValueError(f"{self.path} has no column {name!r}. {hint}")
 
     def read(self, names: Sequence[str]) -> pa.Table:
         """The named columns, in file order, with null for a missing value."""
-        stored = list(self._types)
-        cells = [self._tidy(stored[self.columns.index(self.find(name))]) for name in names]
+        cells = [self._tidy(self._stored[self.find(name).casefold()]) for name in names]
         with self._connect() as connection:
             query = f"SELECT {', '.join(cells)} FROM {self._source}"
             table = connection.sql(query, params=self._parameters).to_arrow_table()
@@ -162,5 +178,7 @@ def _cause(error: Exception) -> str:
         return "it is not UTF-8 text. Save it as CSV in UTF-8, or as a .parquet file."
     if "sniffing" in message:
         return "it is not UTF-8 CSV with one kind of line ending and balanced quotes."
+    if "Expected Number of Columns: 1 " in message:
+        message += f"\n{_NO_TITLE}"
     lines = [line[:200].rstrip(".") for line in message.split(": ", 1)[-1].splitlines() if line]
-    return ". ".join(lines[:3]) + "."
+    return ". ".join(lines[:4]) + "."

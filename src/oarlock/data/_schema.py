@@ -88,7 +88,7 @@ def _choose(text: pa.ChunkedArray) -> tuple[Use, str]:
     # Past 15 digits an integer has no exact float, and is surely an id.
     is_long_id = pc.any(pc.match_substring_regex(text, r"^-?\d{16,}$")).as_py()
     if is_long_id or len(strays) > max(_STRAY_SHARE * present, present > 2):
-        if not repeats:
+        if not repeats and text.null_count < 2:
             return "ignore", "no value repeats"
         mixed = 0 < len(strays) < (1 - _STRAY_SHARE) * present
         return "category", f"{_count(strays, len(text))} are not numbers" if mixed else ""

@@ -28,7 +28,9 @@ def segments(
     result, first_bag = [], 0
     for name, shape in members:
         table = features[name].table
-        result.append(Segment(first_bag, math.prod(shape), stack.first_rows[table.name], table.rows))
+        result.append(
+            Segment(first_bag, math.prod(shape), stack.first_rows[table.name], table.rows)
+        )
         first_bag += math.prod(shape)
     return tuple(result)
 

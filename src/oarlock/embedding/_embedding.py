@@ -1,5 +1,6 @@
 """The user's handle on a set of tables."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -49,9 +50,10 @@ class Embedding:
         if not self._features:
             raise ValueError("An Embedding needs at least one Feature.")
         check_choice("kernels", kernels, ("auto", "native", "xla"))
-        native = kernels != "xla" and _kernels.load_library().lanes > 0
+        available, reason = ("xla", "") if kernels == "xla" else _kernels.describe("cpu")
+        native = available == "native"
         if kernels == "native" and not native:
-            raise ValueError(f'kernels="native" is unavailable: {_kernels.load_library().detail}.')
+            raise ValueError(f'kernels="native" is unavailable: {reason}.')
         if mesh is not None and mesh.size != 1:
             raise ValueError(f"Tables run on one device, but the mesh has {mesh.size}.")
         self._device = None if mesh is None else mesh.devices.item()
@@ -80,7 +82,7 @@ class Embedding:
         step = check_integer("step", np.asarray(step)[()], 0)
         for stack in self._stacks:
             _portable.check_given(stack, weights, slots)
-        with jax.default_device(self._device or jax.config.jax_default_device):
+        with jax.default_device(self._device) if self._device else contextlib.nullcontext():
             state = State(
                 self._layout,
                 [_portable.build(stack, key, weights, slots) for stack in self._stacks],
@@ -221,7 +223,9 @@ class Embedding:
         if not isinstance(ids, Ids):
             raise TypeError(f"ids must come from Embedding.prepare, got {type(ids).__name__}.")
         if ids._layout != self._ids_layout:
-            raise ValueError("These ids were prepared by an Embedding with other features or tables.")
+            raise ValueError(
+                "These ids were prepared by an Embedding with other features or tables."
+            )
 
 
 def _digest(value: object) -> str:

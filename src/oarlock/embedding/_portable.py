@@ -15,6 +15,7 @@ from oarlock.embedding import kernels
 from oarlock.embedding._random import table_key
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Kind, Storage
+from oarlock.optim import Adagrad
 
 _COPY_ELEMENTS = 2**20
 
@@ -22,11 +23,19 @@ _COPY_ELEMENTS = 2**20
 def check_given(stack: Stack, weights: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
     """Refuse arrays that do not fit their table, before anything is allocated."""
     for table in stack.tables:
-        given = [("weights", weights[table.name], (table.dim,))] if table.name in weights else []
+        given: list[tuple[str, Any, tuple[int, ...]]] = []
+        if table.name in weights:
+            given.append(("weights", weights[table.name], (table.dim,)))
         for name, values in slots.get(table.name, {}).items():
             if name not in stack.slots:
                 raise ValueError(
                     f"Table {table.name!r} has no slot {name!r}. {suggest(name, stack.slots)}"
+                )
+            is_divisor = name == "accumulator" and isinstance(stack.kind.optimizer, Adagrad)
+            if is_divisor and not is_traced(values) and not np.min(values, initial=1) > 0:
+                raise ValueError(
+                    f"Table {table.name!r}: Adagrad has no epsilon, so its accumulator must be "
+                    "above 0 everywhere. Add a small value to it."
                 )
             given.append((f"slot {name!r}", values, stack.slot_shape(name, 1)[1:]))
         for what, values, row_shape in given:
@@ -51,7 +60,9 @@ def build(
         if len(given) < table.rows:
             shape = (table.rows, table.dim)
             initializer = _Named(table.initializer or _default_initializer, table.name)
-            stored = _draw(stored, table_key(key, table.name), first, initializer, shape, kind.dtype)
+            stored = _draw(
+                stored, table_key(key, table.name), first, initializer, shape, kind.dtype
+            )
         stored = _copy(stored, given, first, kind.dtype)
     filled = {}
     for name, slot in stack.slots.items():
@@ -120,7 +131,7 @@ def _write(stored: Array, values: Array, first: Array, dtype: Any) -> Array:
 
 def _copy(stored: Array, values: Any, first: int, dtype: Any) -> Array:
     """Write `values` from row `first` on. Host arrays go a block at a time, to bound memory."""
-    if isinstance(values, jax.Array) or is_traced(values):
+    if isinstance(values, jax.Array):
         return _write(stored, values, first, dtype)
     size = max(1, _COPY_ELEMENTS * len(stored) // stored.size)
     for start in range(0, len(values), size):

@@ -64,5 +64,5 @@ def _traits(table: Table) -> tuple[Any, ...]:
 def _kind(table: Table, native: bool) -> Kind:
     optimizer = table.optimizer if isinstance(table.optimizer, Optimizer) else None
     q = table.quantization
-    levels = q and (q.lower, q.upper, (q.upper - q.lower) / (q.num_buckets - 1))
+    levels = None if q is None else (q.lower, q.upper, (q.upper - q.lower) / (q.num_buckets - 1))
     return Kind(table.dtype, optimizer, levels, native)

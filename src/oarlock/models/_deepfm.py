@@ -32,5 +32,5 @@ class DeepFM(eqx.Module):
         pairs = 0.5 * (factors.sum(1) ** 2 - (factors**2).sum(1)).sum(1)
         x = factors.reshape(len(vectors), -1)
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            x = jax.nn.relu(x @ weight + bias)
-        return linear.sum(1) + pairs + (x @ self.weights[-1] + self.biases[-1])[:, 0]
+            x = jax.nn.relu(x @ weight + bias[None])
+        return linear.sum(1) + pairs + (x @ self.weights[-1])[:, 0] + self.biases[-1][0]

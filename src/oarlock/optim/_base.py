@@ -103,9 +103,10 @@ class Optimizer:
                 )
             params = jax.tree.map(jnp.zeros_like, grads)
         h = self._at(state.step)
+        tree: Any  # jaxlib does not publish its type
         leaves, tree = jax.tree_util.tree_flatten_with_path(grads, is_leaf=lambda x: x is None)
         slots = {name: tree.flatten_up_to(values) for name, values in state.slots.items()}
-        updates = []
+        updates: list[Array | None] = []
         for i, ((path, g), w) in enumerate(zip(leaves, tree.flatten_up_to(params), strict=True)):
             if g is None:
                 updates.append(None)
@@ -230,7 +231,9 @@ def _arithmetic_dtype(leaf: Any) -> Any:
 
 def _check_gradient(path: str, g: Any, w: Any) -> None:
     if not jnp.issubdtype(jnp.result_type(g), jnp.floating):
-        raise TypeError(f"The gradient{path} must be real floating point, not {jnp.result_type(g)}.")
+        raise TypeError(
+            f"The gradient{path} must be real floating point, not {jnp.result_type(g)}."
+        )
     if jnp.shape(g) != jnp.shape(w):
         raise ValueError(
             f"The gradient{path} has shape {jnp.shape(g)}, but its parameter has {jnp.shape(w)}."

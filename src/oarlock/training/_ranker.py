@@ -90,7 +90,7 @@ class Ranker:
             raise ValueError("its weights do not have the shapes that its config and schema give")
         weights = {table.name: arrays[f"table/{table.name}"] for table in self._tables}
         leaves = [jnp.asarray(arrays[name]) for name in _by_name(template)]
-        dense = jax.tree.structure(template).unflatten(leaves)
+        dense = jax.tree.unflatten(jax.tree.structure(template), leaves)
         return Parameters(self._embedding.init(key, weights=weights), dense)
 
     def _dense(self, key: Array, base_logit: float) -> DeepFM:

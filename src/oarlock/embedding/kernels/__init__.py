@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oarlock._compat import by_platform
-from oarlock.embedding.kernels import _native, _xla
-from oarlock.embedding.kernels._library import load as load_library
+from oarlock.embedding.kernels import _library, _native, _xla
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
 from oarlock.embedding.kernels._xla import settled, take
 
@@ -21,7 +20,6 @@ __all__ = [
     "Storage",
     "describe",
     "fill",
-    "load_library",
     "lookup",
     "settled",
     "take",
@@ -33,7 +31,7 @@ def describe(platform: str) -> tuple[str, str]:
     """Which kernels run on a platform by default, "native" or "xla", and why."""
     if platform != "cpu":
         return "xla", f"the C++ kernels are for CPUs, and this is a {platform.upper()}"
-    library = load_library()
+    library = _library.load()
     return ("native", f"C++ with {library.detail}") if library.lanes else ("xla", library.detail)
 
 

@@ -9,6 +9,7 @@ from importlib import resources
 import jax
 import jaxlib.version
 
+PATH = resources.files(__package__) / "liboarlock_kernels.so"
 _INSTRUCTION_SETS = {4: "128-bit vectors", 8: "AVX2", 16: "AVX-512"}
 
 
@@ -22,15 +23,14 @@ class Library:
 
 @functools.cache
 def load() -> Library:
-    path = resources.files(__package__) / "liboarlock_kernels.so"
-    if not path.is_file():
+    if not PATH.is_file():
         return Library(
             0,
             "no C++ compiler was found when Oarlock was installed; "
             "install GCC or Clang and reinstall Oarlock",
         )
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(PATH))
     except OSError as error:
         return Library(0, f"the C++ kernels did not load ({error}); reinstall Oarlock")
     library.oarlock_jaxlib.restype = ctypes.c_char_p

@@ -1,0 +1,230 @@
+import gzip
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+from oarlock.cli import main
+from oarlock.training._metrics import auc
+
+SAVED_RUN = Path(__file__).parent / "run-v1"
+
+
+def write_clicks(path, rows, seed):
+    """Clicks that depend on the site, and on how the ad and the hour go together."""
+    rng = np.random.default_rng(seed)
+    site, ad, hour = rng.integers(0, 8, rows), rng.integers(0, 2, rows), rng.integers(0, 24, rows)
+    logits = (site - 4) * 0.4 + np.where((hour < 12) == ad, 1.5, -1.5)
+    clicked = rng.random(rows) < 1 / (1 + np.exp(-logits))
+    columns = zip(clicked, site, ad, hour, rng.random(rows), strict=True)
+    lines = [f"{c:d},s{s},ad{a},{h},{noise:.3f}\n" for c, s, a, h, noise in columns]
+    path.write_text("clicked,site,ad,hour,[red]noise\n" + "".join(lines))
+    return clicked, logits
+
+
+@pytest.fixture
+def oarlock(capsys):
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds train.csv, and `run` trained on it in another process, which printed log.txt."""
+    folder = tmp_path_factory.mktemp("clicks")
+    write_clicks(folder / "train.csv", 3001, seed=0)
+    command = [
+        sys.executable,
+        "-m",
+        "oarlock",
+        "train",
+        "train.csv",
+        "--label=clicked",
+        "--out=run",
+    ]
+    (folder / "log.txt").write_bytes(subprocess.check_output(command, cwd=folder))
+    return folder
+
+
+@pytest.fixture
+def predict(oarlock, tmp_path):
+    def run(model, *data):
+        oarlock("predict", model, *data, "--out", tmp_path / "out.csv")
+        return pyarrow.csv.read_csv(tmp_path / "out.csv")["prediction"].to_numpy()
+
+    return run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_learns_nearly_all_there_is(oarlock, predict, folder, tmp_path):
+    clicked, true_logits = write_clicks(tmp_path / "test.csv", 5000, seed=1)
+    metrics = json.loads(oarlock("evaluate", folder / "run", tmp_path / "test.csv", "--json").out)
+    assert metrics["rows"] == 5000
+    assert metrics["auc"] > auc(clicked, true_logits) - 0.02
+    predictions = predict(folder / "run", tmp_path / "test.csv")
+    assert auc(clicked, predictions) == metrics["auc"]
+    losses = -np.log(np.where(clicked, predictions, 1 - predictions))
+    assert metrics["log_loss"] == pytest.approx(losses.mean())
+
+
+def test_says_what_it_decided_and_what_to_type_next(folder, monkeypatch, tmp_path):
+    log = (folder / "log.txt").read_text()
+    words = " ".join(log.split())
+    for expected in ("hour category + number", "site category 8 values", "[red]noise number"):
+        assert expected in words
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    assert b"3,001 predictions" in subprocess.check_output(shlex.split(log.splitlines()[-1]))
+
+
+def test_stops_early_and_keeps_the_best_epoch(oarlock, folder, tmp_path):
+    write_clicks(tmp_path / "held.csv", 500, seed=2)
+    arguments = folder / "train.csv", "--label=clicked", "--eval", tmp_path / "held.csv"
+    best = json.loads(oarlock("train", *arguments, "--out", tmp_path / "run", "--json").out)
+    history = list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
+    config = tomllib.loads((tmp_path / "run/config.toml").read_text())
+    assert best == min(history, key=lambda record: record["log_loss"])
+    assert len(history) == best["epoch"] + config["patience"] < config["epochs"]
+    assert history[0]["step"] == -(-3001 // config["batch_size"])
+    saved = json.loads(oarlock("evaluate", tmp_path / "run", tmp_path / "held.csv", "--json").out)
+    assert saved == pytest.approx({name: best[name] for name in saved}, rel=1e-6)
+
+
+def test_the_saved_config_repeats_a_run_and_another_seed_does_not(
+    oarlock, predict, folder, tmp_path
+):
+    data, config = folder / "train.csv", folder / "run/config.toml"
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(data), tmp_path / "train.parquet")
+    oarlock("train", tmp_path / "train.parquet", "--config", config, "--out", tmp_path / "same")
+    oarlock("train", data, "--config", config, "--seed=1", "--out", tmp_path / "other")
+    first = predict(folder / "run", data)
+    np.testing.assert_array_equal(predict(tmp_path / "same", data), first)
+    assert not np.array_equal(predict(tmp_path / "other", data), first)
+
+
+def test_predicts_new_missing_and_rearranged_rows_in_order(oarlock, predict, folder, tmp_path):
+    (tmp_path / "a.csv").write_text("site,ad,hour,[red]noise\ns7,ad1,3,0.5\ns0,ad0,3,0.5\n")
+    rows = "x\t0.5\t3.0\tad0\ts0\nx\t\t99\tnew\tNA\n\t\t\t\t\nx\t0.5\t3\tad1\ts7\n"
+    header = "extra\t[RED]noise\tHour\tad\tsite\n"
+    (tmp_path / "b.tsv.gz").write_bytes(gzip.compress((header + rows).encode()))
+    high, low, *rest = predict(folder / "run", tmp_path / "a.csv", tmp_path / "b.tsv.gz")
+    assert low < min(rest[1:3]) <= max(rest[1:3]) < high
+    assert (len(rest), rest[0], rest[3]) == (4, low, high)
+    output = oarlock(
+        "predict", folder / "run", tmp_path / "b.tsv.gz", "--out", tmp_path / "p.parquet"
+    )
+    assert "'ad': 1 of 4 values, such as 'new', are new or rare" in output.err
+    assert pyarrow.parquet.read_table(tmp_path / "p.parquet")["prediction"].to_pylist() == rest
+
+
+def test_trains_on_four_rows_and_honours_ignore(oarlock, tmp_path):
+    (tmp_path / "t.csv").write_text("y,x,leak\nyes,a,1\nno,a,0\nyes,b,1\nno,b,0\n,,\n")
+    arguments = tmp_path / "t.csv", "--label=Y", "--ignore=leak", "--epochs=1"
+    output = oarlock("train", *arguments, "--eval", tmp_path / "t.csv", "--out", tmp_path / "run")
+    assert "skipped 1 empty rows" in output.out
+    config = tomllib.loads((tmp_path / "run/config.toml").read_text())
+    assert config["columns"] == {"x": "category", "leak": "ignore"}
+
+
+def test_a_version_1_run_folder_gives_its_recorded_predictions(predict):
+    expected = pyarrow.csv.read_csv(SAVED_RUN / "rows.csv")["prediction"].to_numpy()
+    np.testing.assert_allclose(predict(SAVED_RUN, SAVED_RUN / "rows.csv"), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, ["--label=y"], "There is no file"),
+        ("", ["--label=y"], "is empty"),
+        ("y,x\n", ["--label=y"], "no rows"),
+        ("clicked,x\n1,a\n", ["--label=click"], "Did you mean 'clicked'?"),
+        ("y,x\n1,a\n", [], "--label"),
+        ("y,x\n1,a\n1,b\n", ["--label=y"], "only one: '1'"),
+        ("y,x\n1,a\n2,b\n3,c\n", ["--label=y"], "two classes, but it has 3"),
+        ("y,x\n1,a\n,b\n0,c\n", ["--label=y"], "first in data row 2"),
+        ("y,x\n1,a\n0,a\n0,b\n", ["--label=y"], "a single row"),
+        ("y,x\n1,a\n1,a\n0,a\n0,a\n", ["--label=y"], "always the same"),
+        ("y,x\n1,a\n", ["--label=y", "--ignore=z"], "no column 'z'"),
+        ("y,x\n1,a\n", ["--label=y", "--epochs=0"], "epochs is 0"),
+    ],
+)
+def test_bad_training_input(oarlock, tmp_path, content, options, message):
+    if content is not None:
+        (tmp_path / "t.csv").write_text(content)
+    output = oarlock("train", tmp_path / "t.csv", *options, "--out", tmp_path / "run", status=2)
+    assert message in output.err
+    assert output.err.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("batchsize = 3", "Did you mean 'batch_size'?"),
+        ("dim = 'wide'", "dim is 'wide'"),
+        ("dim = ", "not UTF-8 TOML"),
+        ("format_version = 2", "Upgrade"),
+    ],
+)
+def test_bad_config(oarlock, tmp_path, content, message):
+    (tmp_path / "c.toml").write_text(content)
+    output = oarlock("train", "t.csv", "--config", tmp_path / "c.toml", "--out=run", status=2)
+    assert message in output.err
+
+
+def test_nothing_that_exists_is_destroyed(oarlock, folder):
+    run, data = folder / "run", folder / "train.csv"
+    before = contents(run), data.read_bytes()
+    assert "already exists" in oarlock("train", data, "--label=clicked", "--out", run, status=2).err
+    assert "overwrite" in oarlock("predict", run, data, "--out", data, status=2).err
+    assert (
+        "must end in" in oarlock("predict", run, data, "--out", run / "config.toml", status=2).err
+    )
+    assert (contents(run), data.read_bytes()) == before
+
+
+def test_bad_scoring_input(oarlock, folder, tmp_path):
+    (tmp_path / "t.csv").write_text("clicked,site,ad,hour,[red]noise\n1,s1,ad1,1,1\n")
+    assert "one class" in oarlock("evaluate", folder / "run", tmp_path / "t.csv", status=2).err
+    assert "no run folder" in oarlock("evaluate", tmp_path, tmp_path / "t.csv", status=2).err
+    (tmp_path / "t.csv").write_text("clicked,sites\n1,s1\n")
+    assert "has no column" in oarlock("evaluate", folder / "run", tmp_path / "t.csv", status=2).err
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "schema.json"])
+def test_a_damaged_run_is_reported(oarlock, folder, tmp_path, name):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    (run / name).write_bytes((run / name).read_bytes()[:-20])
+    assert "is damaged" in oarlock("evaluate", run, folder / "train.csv", status=2).err
+
+
+def test_devices_says_which_kernels_run(oarlock):
+    report = json.loads(oarlock("devices", "--json").out)
+    assert report["kernels"] == ("native" if report["devices"][0]["platform"] == "cpu" else "xla")
+    assert f"{report['kernels']} ({report['reason']})" in oarlock("devices").out
+    assert oarlock("--version").out.startswith("oarlock 0.")
+
+
+def test_flights_beats_boosted_trees(oarlock, public_data, tmp_path):
+    oarlock("train", public_data / "flights.train.csv.gz", "--label=late", "--out", tmp_path)
+    metrics = json.loads(
+        oarlock("evaluate", tmp_path, public_data / "flights.test.csv.gz", "--json").out
+    )
+    assert metrics["rows"] == 65_470
+    assert metrics["auc"] >= 0.800

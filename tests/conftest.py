@@ -1,0 +1,53 @@
+import dataclasses
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from oarlock.embedding.kernels import _library
+
+pytest_plugins = ["pytester"]
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    # Each example compiles programs, so shrinking a failure would take minutes.
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# `make sanitize` swaps in a library built with the sanitizers.
+if path := os.environ.get("OARLOCK_TEST_LIBRARY"):
+    _library.PATH = Path(path).absolute()
+
+
+@pytest.fixture(params=["native", "xla"])
+def kernels(request, backend):
+    """Each kernel back end that the device has."""
+    if request.param == "native" and backend.device.platform != "cpu":
+        pytest.skip("the C++ kernels are for CPUs")
+    return request.param
+
+
+@pytest.fixture
+def use_library(monkeypatch):
+    """Changes what the loader reports, such as the instruction set."""
+    real = _library.load()
+
+    def use(**changes):
+        monkeypatch.setattr(_library, "load", lambda: dataclasses.replace(real, **changes))
+
+    return use
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not (folder := os.environ.get("OARLOCK_TEST_DATA")):
+        pytest.skip("OARLOCK_TEST_DATA does not name the folder with flights.train.csv.gz")
+    return Path(folder)

@@ -1,0 +1,110 @@
+import gzip
+from datetime import date
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from oarlock.data._files import DataFile
+
+CLEAN = "y,site,n,price\n1,a,12,0.5\n0,007,,2.25\n1,#b's,3,4\n"
+EXPECTED = {
+    "y": ["1", "0", "1"],
+    "site": ["a", "007", "#b's"],
+    "n": ["12", None, "3"],
+    "price": ["0.5", "2.25", "4"],
+}
+
+
+def read(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    file = DataFile(path)
+    return file.read(file.columns).to_pydict()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CLEAN),
+        ("tabs.tsv", CLEAN.replace(",", "\t")),
+        ("tabs.txt", CLEAN.replace(",", "\t")),
+        ("zipped.csv.gz", gzip.compress(CLEAN.encode())),
+        ("zipped.tsv.gz", gzip.compress(CLEAN.replace(",", "\t").encode())),
+        ("UPPER.CSV.GZ", gzip.compress(CLEAN.encode())),
+        ("windows.csv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("european.csv", CLEAN.replace(",", ";").replace(".", ",")),
+        ("blank-lines.csv", "\n" + CLEAN.replace("\n", "\n\n")),
+        ("spaces.csv", CLEAN.replace(",", " , ")),
+        ("no-last-newline.csv", CLEAN.rstrip()),
+        ("floats.csv", CLEAN.replace("12", "12.0").replace(",,", ",N/A,")),
+        ("quoted.csv", CLEAN.replace("site", '"site"').replace("007", '"007"')),
+        ("pandas.csv", "," + CLEAN.rstrip().replace("\n", "\n5,")),
+        ("y=9/it's [1].csv", CLEAN),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_however_it_was_saved(tmp_path, name, content):
+    assert read(tmp_path / name, content) == EXPECTED
+
+
+def test_parquet_reads_like_its_csv(tmp_path):
+    columns = {
+        "flag": [True, False],
+        "n": [12.0, float("nan")],
+        "x": pa.array([0.1, None], pa.float32()),
+        "id": pa.array([2**64 - 1, 2**32 + 7], pa.uint64()),
+        "day": [date(2013, 1, 2), None],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    text = "flag,n,x,id,day\nTrue,12,0.1,18446744073709551615,2013-01-02\nFALSE,,NA,4294967303,\n"
+    from_parquet = DataFile(tmp_path / "t.parquet").read(list(columns)).to_pydict()
+    assert from_parquet == read(tmp_path / "t.csv", text)
+    assert from_parquet["id"] == ["18446744073709551615", "4294967303"]
+
+
+def test_column_names_stay_text(tmp_path):
+    names = ['a"; DROP TABLE t; --', "$path", "it's", "*", "x.y"]
+    header = ",".join('"' + name.replace('"', '""') + '"' for name in names)
+    assert read(tmp_path / "t.csv", f"{header}\n0,1,2,3,4\n") == {
+        name: [str(i)] for i, name in enumerate(names)
+    }
+
+
+def test_a_name_with_wildcards_reads_only_that_file(tmp_path):
+    (tmp_path / "t1.csv").write_text("a,b\n9,9\n")
+    assert read(tmp_path / "t[1].csv", "a,b\n1,2\n") == {"a": ["1"], "b": ["2"]}
+
+
+LONG = "a,b\n" + "".join(f"{i},x{i}\n" for i in range(30_000))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "", "is empty"),
+        ("t.csv", "\n\n", "is empty"),
+        ("t.csv.gz", gzip.compress(b""), "is empty"),
+        ("t.csv", "a,b\n1,2\n3\n4,5\n", "Line: 3"),
+        ("t.csv", "a,b\n1,2\n3,4,5\n6,7,8\n9,1,2\n", "Line: 3"),
+        ("t.csv", "Report\na,b\n1,2\n", "no title above"),
+        ("t.csv", LONG + '1,"cut', "Line: 30002"),
+        ("t.csv.gz", gzip.compress(LONG.encode())[:-900], "end of GZIP"),
+        ("t.csv", "a,b\n1,café\n".encode("latin-1"), "not UTF-8"),
+        ("t.csv", "a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
+        ("t.csv", "a,b,A\n1,2,3\n", "'A' twice"),
+        ("t.parquet", "a,b\n1,2\n" * 9, "No magic bytes"),
+        ("t.csv", ",".join(f"c{i}" for i in range(1001)) + "\n", "limit of 1,000"),
+        ("t.csv", LONG + "1," + "x" * 3_000_000 + "\n", "2000000"),
+    ],
+    ids=lambda value: value if len(value) < 20 and isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(tmp_path / name, content)
+
+
+def test_a_list_column_is_refused_with_the_way_out(tmp_path):
+    pq.write_table(pa.table({"tags": [[1, 2]]}), tmp_path / "t.parquet")
+    with pytest.raises(ValueError, match=r"'tags'.*--ignore"):
+        DataFile(tmp_path / "t.parquet").read(["tags"])

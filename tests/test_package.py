@@ -1,0 +1,36 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_python(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+def test_the_command_and_the_plugin_load_nothing_heavy():
+    code = "import sys, oarlock.cli, oarlock.testing._plugin; print(*sys.modules)"
+    assert not {"jax", "numpy", "duckdb", "pyarrow"} & set(run_python(code).split())
+
+
+def test_describing_tables_starts_no_backend():
+    code = """
+import sys, jax, oarlock as ol
+ol.Embedding(ol.Feature(ol.Table("t", 5, 2, ol.optim.Adagrad(0.1))))
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
+print(len(jax.devices("cpu")), "duckdb" in sys.modules)
+"""
+    assert run_python(code) == "3 False"
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_examples_in_the_docs_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert run_python("\n".join([*blocks, "print('done')"])).endswith("done")
