@@ -63,6 +63,10 @@ def test_parquet_reads_like_its_csv(tmp_path):
     assert from_parquet["id"] == ["18446744073709551615", "4294967303"]
 
 
+def test_an_accent_is_one_value_however_it_is_composed(tmp_path):
+    assert read(tmp_path / "t.csv", "a,b\n\u00e9,e\u0301\n") == {"a": ["é"], "b": ["é"]}
+
+
 def test_column_names_stay_text(tmp_path):
     names = ['a"; DROP TABLE t; --', "$path", "it's", "*", "x.y"]
     header = ",".join('"' + name.replace('"', '""') + '"' for name in names)
@@ -92,6 +96,7 @@ LONG = "a,b\n" + "".join(f"{i},x{i}\n" for i in range(30_000))
         ("t.csv.gz", gzip.compress(LONG.encode())[:-900], "end of GZIP"),
         ("t.csv", "a,b\n1,café\n".encode("latin-1"), "not UTF-8"),
         ("t.csv", "a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
+        ("t.csv", "a;b\n0,5;1.076\n", "1.076 in column 'b' is ambiguous"),
         ("t.csv", "a,b,A\n1,2,3\n", "'A' twice"),
         ("t.parquet", "a,b\n1,2\n" * 9, "No magic bytes"),
         ("t.csv", ",".join(f"c{i}" for i in range(1001)) + "\n", "limit of 1,000"),

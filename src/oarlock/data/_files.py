@@ -10,13 +10,16 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oarlock._checks import suggest
+from oarlock.data._views import matching
 
 MAX_COLUMNS = 1000
 MAX_LINE_BYTES = 2_000_000
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null')"
 _QUOTING = "comment = '', quote = '\"', escape = '\"'"
+_DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NO_TITLE = "The first line must be the header, with no title above it."
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
 _CSV = (
@@ -94,7 +97,12 @@ class DataFile:
         with self._connect() as connection:
             query = f"SELECT {', '.join(cells)} FROM {self._source}"
             table = connection.sql(query, params=self._parameters).to_arrow_table()
-        return table.rename_columns(list(names))
+        columns = dict(zip(names, table.columns, strict=True))
+        if self._parameters.get("delimiter") == ";":
+            columns = self._with_decimal_points(columns)
+        # One missing value makes pandas write every integer of a column as 12.0.
+        whole = r"^(-?\d+)\.0+$"
+        return pa.table({k: pc.replace_substring_regex(v, whole, r"\1") for k, v in columns.items()})
 
     def _tidy(self, column: str) -> str:
         """SQL that spells a value one way, whichever program or format it was saved by."""
@@ -104,15 +112,26 @@ class DataFile:
                 f"a single value. Leave it out with --ignore."
             )
         quoted = '"' + column.replace('"', '""') + '"'
-        text = f"trim(CAST({quoted} AS VARCHAR), ' \t\u00a0')"
-        number = text
-        if self._parameters.get("delimiter") == ";":
-            number = rf"regexp_replace({text}, '^(-?\d+),(\d+)$', '\1.\2')"
+        text = f"nfc_normalize(trim(CAST({quoted} AS VARCHAR), ' \t\u00a0'))"
         return (
             f"CASE WHEN lower({text}) IN {_MISSING} THEN NULL "
-            f"WHEN lower({text}) IN ('true', 'false') THEN lower({text}) "
-            rf"ELSE regexp_replace({number}, '^(-?\d+)\.0+$', '\1') END"
+            f"WHEN lower({text}) IN ('true', 'false') THEN lower({text}) ELSE {text} END"
         )
+
+    def _with_decimal_points(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Programs that write 1,5 separate cells with semicolons."""
+        if not any(len(matching(text, _DECIMAL_COMMA)) for text in columns.values()):
+            return columns
+        for name, text in columns.items():
+            if len(grouped := matching(text, r"^-?[1-9]\d{0,2}\.\d{3}(,\d+)?$")):
+                raise ValueError(
+                    f"{self.path} has decimal commas, so {grouped[0]} in column {name!r} is "
+                    "ambiguous. Save its numbers without thousands separators."
+                )
+        return {
+            name: pc.replace_substring_regex(text, _DECIMAL_COMMA, r"\1.\2")
+            for name, text in columns.items()
+        }
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[duckdb.DuckDBPyConnection]:

@@ -10,12 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from oarlock.data._labels import Label
-from oarlock.data._views import UNKNOWN, Category, Number, non_numbers
+from oarlock.data._views import UNKNOWN, Category, Number, matching, non_numbers
 
 Use: TypeAlias = Literal["category", "number", "both", "ignore"]
 
 #: A column is numeric if no more than this share of its values are stray words.
 _STRAY_SHARE = 0.1
+#: Such as 1,076 or 2,5 or $12 or 40% or 3 kg.
+_FORMATTED_NUMBER = r"^-?\p{Sc}? ?\d+([,\pZ]\d{3})*([.,]\d+)?(\pZ?[%\p{Sc}]|\pZ\pL{1,3})?$"
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,17 @@ def _choose(text: pa.ChunkedArray) -> tuple[Use, str]:
     repeats = pc.count_distinct(text).as_py() < present
     strays = non_numbers(text)
     # Past 15 digits an integer has no exact float, and is surely an id.
-    is_long_id = pc.any(pc.match_substring_regex(text, r"^-?\d{16,}$")).as_py()
-    if is_long_id or len(strays) > max(_STRAY_SHARE * present, present > 2):
+    if len(matching(text, r"^-?\d{16,}$")) or len(strays) > max(_STRAY_SHARE * present, present > 2):
+        remark = ""
+        if len(strays) and len(matching(strays, _FORMATTED_NUMBER)) > len(strays) / 2:
+            remark = f"{_count(strays, len(text))} are text because of separators or units"
+        elif 0 < len(strays) < present / 2:
+            remark = f"{_count(strays, len(text))} are not numbers"
         if not repeats and text.null_count < 2:
-            return "ignore", "no value repeats"
-        mixed = 0 < len(strays) < (1 - _STRAY_SHARE) * present
-        return "category", f"{_count(strays, len(text))} are not numbers" if mixed else ""
+            return "ignore", ", ".join(filter(None, ["no value repeats", remark]))
+        return "category", remark
     # An integer may be an id or a quantity. With both views, training decides.
-    integers = pc.sum(pc.match_substring_regex(text, r"^[-+]?\d+$")).as_py()
+    integers = len(matching(text, r"^[-+]?\d+$"))
     return "both" if repeats and integers == present - len(strays) else "number", ""
 
 

@@ -80,6 +80,10 @@ def parse_numbers(text: Any) -> NDArray[np.float64]:
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
+def matching(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return text.filter(pc.match_substring_regex(text, pattern))
+
+
 def non_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """The values that are present but are no numbers."""
     return text.filter(np.isnan(parse_numbers(text))).drop_null()
