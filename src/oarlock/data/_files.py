@@ -102,7 +102,9 @@ class DataFile:
             columns = self._with_decimal_points(columns)
         # One missing value makes pandas write every integer of a column as 12.0.
         whole = r"^(-?\d+)\.0+$"
-        return pa.table({k: pc.replace_substring_regex(v, whole, r"\1") for k, v in columns.items()})
+        return pa.table(
+            {k: pc.replace_substring_regex(v, whole, r"\1") for k, v in columns.items()}
+        )
 
     def _tidy(self, column: str) -> str:
         """SQL that spells a value one way, whichever program or format it was saved by."""

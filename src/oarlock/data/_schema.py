@@ -88,7 +88,9 @@ def _choose(text: pa.ChunkedArray) -> tuple[Use, str]:
     repeats = pc.count_distinct(text).as_py() < present
     strays = non_numbers(text)
     # Past 15 digits an integer has no exact float, and is surely an id.
-    if len(matching(text, r"^-?\d{16,}$")) or len(strays) > max(_STRAY_SHARE * present, present > 2):
+    if len(matching(text, r"^-?\d{16,}$")) or len(strays) > max(
+        _STRAY_SHARE * present, present > 2
+    ):
         remark = ""
         if len(strays) and len(matching(strays, _FORMATTED_NUMBER)) > len(strays) / 2:
             remark = f"{_count(strays, len(text))} are text because of separators or units"

@@ -1,6 +1,5 @@
-"""The ready model as a whole: one table for each view of a column, under a DeepFM."""
+"""The ready model as a whole: vectors for each view of a column, under a DeepFM."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from oarlock.optim import Adagrad
 from oarlock.training._config import Config
 
 _SCORING_BATCH = 4096
+_TABLE = "views"
 
 
 class Parameters(NamedTuple):
@@ -37,14 +37,17 @@ class Ranker:
         # The loss is a batch's mean, so one row's gradient shrinks with the batch.
         start = (0.1 / config.batch_size) ** 2
         adagrad = Adagrad(config.table_learning_rate, initial_accumulator_value=start, l2=config.l2)
-        table = functools.partial(
-            Table,
+        self._rows = {f"table/{view.kind}:{view.column}": view.rows for view in schema.views}
+        # The views share one table, so that nothing is compiled or called once per column.
+        self._first_rows = np.cumsum([0, *self._rows.values()])
+        table = Table(
+            _TABLE,
+            rows=self._first_rows[-1],
             dim=config.dim + 1,
             optimizer=adagrad if trainable else None,
             initializer=jax.nn.initializers.normal(0.01),
         )
-        self._tables = [table(f"{view.kind}:{view.column}", view.rows) for view in schema.views]
-        self._embedding = Embedding([Feature(table) for table in self._tables])
+        self._embedding = Embedding(Feature(table))
         self._compiled_step = jax.jit(self._step, donate_argnums=(0, 1))
         self._compiled_logits = jax.jit(self._logits)
 
@@ -75,40 +78,38 @@ class Ranker:
         return np.concatenate(logits)[: len(ids)]
 
     def to_arrays(self, parameters: Parameters) -> dict[str, NDArray[np.float32]]:
-        arrays = {
-            f"table/{table.name}": self._embedding.weights(parameters.tables, table.name)
-            for table in self._tables
-        }
+        weights = np.asarray(self._embedding.weights(parameters.tables, _TABLE))
+        arrays = dict(zip(self._rows, np.split(weights, self._first_rows[1:-1]), strict=True))
         return {name: np.asarray(x) for name, x in (arrays | _by_name(parameters.dense)).items()}
 
     def from_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> Parameters:
         key = jax.random.key(0)
         template = jax.eval_shape(self._dense, key, 0.0)
-        shapes = {f"table/{table.name}": (table.rows, table.dim) for table in self._tables}
+        shapes = {name: (rows, self._config.dim + 1) for name, rows in self._rows.items()}
         shapes |= {name: leaf.shape for name, leaf in _by_name(template).items()}
         if shapes != {name: array.shape for name, array in arrays.items()}:
             raise ValueError("its weights do not have the shapes that its config and schema give")
-        weights = {table.name: arrays[f"table/{table.name}"] for table in self._tables}
+        weights = {_TABLE: np.concatenate([arrays[name] for name in self._rows])}
         leaves = [jnp.asarray(arrays[name]) for name in _by_name(template)]
         dense = jax.tree.unflatten(jax.tree.structure(template), leaves)
         return Parameters(self._embedding.init(key, weights=weights), dense)
 
     def _dense(self, key: Array, base_logit: float) -> DeepFM:
-        return DeepFM(key, len(self._tables), self._config.dim, self._config.hidden, base_logit)
+        return DeepFM(key, len(self._rows), self._config.dim, self._config.hidden, base_logit)
 
     def _prepare(self, ids: NDArray[np.int32], size: int) -> Ids:
-        padded = np.zeros((ids.shape[1], size), np.int32)
-        padded[:, : len(ids)] = ids.T
-        return self._embedding.prepare(list(padded))
+        return self._embedding.prepare(
+            np.pad(ids, ((0, size - len(ids)), (0, 0))) + self._first_rows[:-1]
+        )
 
     def _logits(self, parameters: Parameters, ids: Ids) -> Array:
-        return parameters.dense(jnp.stack(self._embedding.lookup(parameters.tables, ids), axis=1))
+        return parameters.dense(self._embedding.lookup(parameters.tables, ids))
 
     def _step(
         self, parameters: Parameters, moments: Any, ids: Ids, targets: Array
     ) -> tuple[Parameters, Any, Array]:
-        def mean_loss(dense: DeepFM, vectors: list[Array]) -> Array:
-            losses = optax.sigmoid_binary_cross_entropy(dense(jnp.stack(vectors, axis=1)), targets)
+        def mean_loss(dense: DeepFM, vectors: Array) -> Array:
+            losses = optax.sigmoid_binary_cross_entropy(dense(vectors), targets)
             # Padding rows have the target -1. Adagrad ignores their zero gradients.
             return jnp.where(targets < 0, 0, losses).mean()
 
