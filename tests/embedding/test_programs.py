@@ -50,9 +50,9 @@ def scanning(embedding, state, ids, other):
     return jax.lax.scan(lambda s, i: returning_vectors(embedding, s, i, None), state, stacked)
 
 
-def temporary_share(embedding, step):
+def temporary_share(embedding, step, raw=RAW):
     """The step's temporaries over the size of one 16-bit table."""
-    state, ids = jax.eval_shape(embedding.init, jax.random.key(0)), embedding.prepare(RAW)
+    state, ids = jax.eval_shape(embedding.init, jax.random.key(0)), embedding.prepare(raw)
     jitted = jax.jit(lambda *args: step(embedding, *args), donate_argnums=0)
     memory = jitted.lower(state, ids, ids).compile().memory_analysis()
     fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -72,6 +72,12 @@ def test_a_step_copies_no_table(kernels, name, step):
 def test_no_dtype_converts_a_table(kernels, dtype, name, limit):
     embedding = embedding_for(OPTIMIZERS[name], kernels, dtype=dtype)
     assert temporary_share(embedding, returning_vectors) < limit
+
+
+def test_a_large_batch_copies_no_table(kernels):
+    embedding = embedding_for(OPTIMIZERS["adagrad-l2"], kernels)
+    raw = {"many": ol.Bags(np.arange(300_000), np.full(3000, 100))}
+    assert temporary_share(embedding, returning_vectors, raw) < 0.5
 
 
 def test_a_lookup_in_an_inner_transformation_leaks_nothing(single):

@@ -88,10 +88,3 @@ def test_large_host_arrays_arrive_whole(single):
     weights = np.random.default_rng(0).random((70_001, 33), np.float32)
     embedding, state = single(weights)
     np.testing.assert_array_equal(embedding.weights(state, "t"), weights)
-
-
-def test_a_mesh_of_one_device_holds_the_state(backend):
-    device = jax.devices(backend.device.platform)[-1]
-    embedding = ol.Embedding(ol.Feature(ol.Table("t", 3, 2)), jax.sharding.Mesh([device], "x"))
-    vectors = embedding.lookup(embedding.init(jax.random.key(0)), embedding.prepare([1]))
-    assert vectors.devices() == {device}

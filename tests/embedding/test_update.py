@@ -102,6 +102,14 @@ def test_micro_batches_may_differ_in_size_and_form(single):
     assert embedding.weights(state, "t").tolist() == [[-1], [-2.25], [-1.75]]
 
 
+@pytest.mark.parametrize("rows", [9000, 40_000])
+def test_a_batch_large_enough_to_go_in_blocks(single, rows):
+    embedding, state = single(np.zeros((rows, 256)), ol.optim.SGD(1.0))
+    raw = np.arange(40_000) % rows
+    state = embedding.update(state, embedding.prepare({"x": raw}), {"x": jnp.ones((40_000, 256))})
+    assert (embedding.weights(state, "t") == -np.bincount(raw)[:, None]).all()
+
+
 def test_a_nan_gradient_of_padding_reaches_no_row(single):
     embedding, state = single(np.zeros((2, 1)), ol.optim.SGD(1.0), max_sequence_length=2)
     ids = embedding.prepare({"x": bags([[1]])})

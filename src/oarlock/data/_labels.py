@@ -1,5 +1,6 @@
 """Binary labels, however they are spelled."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,15 +24,17 @@ class Label:
     @staticmethod
     def infer(column: str, values: pa.ChunkedArray, positive: str | None) -> "Label":
         """Unless `positive` is given, it is true, or the larger number, or the rarer word."""
-        spellings, classes = _classes(values)
-        names, counts = np.unique(classes, return_counts=True)
-        if len(names) != 2:
-            shown = ", ".join(map(repr, spellings.to_pylist()[:5]))
+        classes, positions = _classes(values)
+        counts: Counter[str] = Counter()
+        for name, count in zip(classes, np.bincount(positions), strict=True):
+            counts[name] += count
+        if len(counts) != 2:
+            shown = ", ".join(map(repr, pc.unique(values)[:5].to_pylist()))
             raise ValueError(
                 f"The label {column!r} needs two classes, but it has "
-                + (f"only one: {shown}." if len(names) == 1 else f"{len(names):,}: {shown}, ...")
+                + (f"only one: {shown}." if len(counts) == 1 else f"{len(counts):,}: {shown}, ...")
             )
-        pair = [str(name) for name in names]
+        pair = sorted(counts)
         if positive is not None:
             chosen = _canonical(positive)
             if chosen not in pair:
@@ -39,27 +42,27 @@ class Label:
             index = pair.index(chosen)
         else:
             numbers = parse_numbers(pa.array(pair))
-            index = int(counts.argmin() if np.isnan(numbers).any() else numbers.argmax())
+            is_words = np.isnan(numbers).any()
+            index = int(counts[pair[1]] < counts[pair[0]] if is_words else numbers.argmax())
         return Label(column, negative=pair[1 - index], positive=pair[index])
 
     def encode(self, values: pa.ChunkedArray) -> NDArray[np.bool_]:
-        _, classes = _classes(values)
-        known = (classes == self.positive) | (classes == self.negative)
-        if not known.all():
+        classes, positions = _classes(values)
+        if others := set(classes) - {self.negative, self.positive}:
             raise ValueError(
-                f"The label {self.column!r} has the value {str(classes[~known][0])!r}, but the "
-                f"model knows only {self.negative!r} and {self.positive!r}."
+                f"The label {self.column!r} has the value {min(others)!r}, but the model knows "
+                f"only {self.negative!r} and {self.positive!r}."
             )
-        return classes == self.positive
+        return np.array([name == self.positive for name in classes])[positions]
 
 
-def _classes(values: pa.ChunkedArray) -> tuple[pa.Array, NDArray[np.object_]]:
-    """The distinct spellings, and each row's class."""
+def _classes(values: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32]]:
+    """The class of each distinct spelling, and each row's position among those."""
     spellings = pc.unique(values)
     names = [_canonical(spelling) for spelling in spellings.to_pylist()]
     if set(names) == {"-1", "1"}:
         names = ["0" if name == "-1" else name for name in names]
-    return spellings, np.array(names, object)[pc.index_in(values, spellings).to_numpy()]
+    return names, pc.index_in(values, spellings).to_numpy()
 
 
 def _canonical(spelling: str) -> str:

@@ -31,12 +31,8 @@ class Ranker:
     """Holds the compiled steps. `trainable=False` leaves out the optimizers' state."""
 
     def __init__(self, schema: Schema, config: Config, trainable: bool) -> None:
-        assert config.batch_size is not None and config.l2 is not None
         self._config = config
         self._dense_optimizer = optax.adam(config.dense_learning_rate)
-        # The loss is a batch's mean, so one row's gradient shrinks with the batch.
-        start = (0.1 / config.batch_size) ** 2
-        adagrad = Adagrad(config.table_learning_rate, initial_accumulator_value=start, l2=config.l2)
         self._rows = {f"table/{view.kind}:{view.column}": view.rows for view in schema.views}
         # The views share one table, so that nothing is compiled or called once per column.
         self._first_rows = np.cumsum([0, *self._rows.values()])
@@ -44,7 +40,7 @@ class Ranker:
             _TABLE,
             rows=self._first_rows[-1],
             dim=config.dim + 1,
-            optimizer=adagrad if trainable else None,
+            optimizer=_table_optimizer(config) if trainable else None,
             initializer=jax.nn.initializers.normal(0.01),
         )
         self._embedding = Embedding(Feature(table))
@@ -119,6 +115,13 @@ class Ranker:
         tables = self._embedding.update(parameters.tables, ids, grads[1])
         dense = optax.apply_updates(parameters.dense, updates)
         return Parameters(tables, dense), moments, loss * len(targets)
+
+
+def _table_optimizer(config: Config) -> Adagrad:
+    assert config.batch_size is not None and config.l2 is not None
+    # The loss is a batch's mean, so one row's gradient shrinks with the batch.
+    start = (0.1 / config.batch_size) ** 2
+    return Adagrad(config.table_learning_rate, initial_accumulator_value=start, l2=config.l2)
 
 
 def _by_name(dense: DeepFM) -> dict[str, Any]:

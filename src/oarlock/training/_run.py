@@ -58,7 +58,7 @@ class RunFolder:
             raise ValueError(f"{self.path} has no model: its training has not finished an epoch.")
         try:
             schema = _SCHEMA.validate_json(self._schema.read_bytes())
-            ranker = Ranker(schema, config.resolved(rows=1), trainable=False)
+            ranker = Ranker(schema, config, trainable=False)
             return schema, ranker, ranker.from_arrays(safetensors.numpy.load_file(self._weights))
         except pydantic.ValidationError:
             cause = f"{self._schema.name} is not a schema"

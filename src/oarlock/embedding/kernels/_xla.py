@@ -1,5 +1,6 @@
 """The kernels as plain XLA operations, for GPUs, TPUs, exports and users' own rules."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from oarlock.embedding.kernels import _bits
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
 
 _T = TypeVar("_T")
-_SWEEP_ELEMENTS = 2**22
+_BLOCK_ELEMENTS = 2**22
 
 
 def lookup(
@@ -48,13 +49,8 @@ def update(
     if any(segment.bags for segment in segments):
         rows, sums = merge(segments, entries, grads, len(storage.weights))
         rows += context.fence
-        new = _materialized(
-            lambda: _step_rows(kind, take(storage, rows), context, rows, sums), context.fence
-        )
-        # Distinct padding rows past the end keep the promise of unique, sorted indices.
-        hints: dict[str, Any] = {"mode": "drop", "unique_indices": True, "indices_are_sorted": True}
-        storage = jax.tree.map(lambda old, part: old.at[rows].set(part, **hints), storage, new)
-        touched = touched.at[rows].set(True, **hints)
+        storage = _step_listed_rows(kind, storage, context, rows, sums)
+        touched = touched.at[rows].set(True, mode="drop")
     if kind.optimizer._moves_idle_rows:
         storage = _step_idle_rows(kind, storage, context, touched)
     return storage
@@ -129,10 +125,30 @@ def _step_rows(kind: Kind, part: Storage, context: Context, rows: Array, grads: 
     return Storage(w, slots, stamps)
 
 
+def _step_listed_rows(
+    kind: Kind, storage: Storage, context: Context, rows: Array, grads: Array
+) -> Storage:
+    def write(storage: Storage, rows: Array, grads: Array) -> Storage:
+        new = _materialized(
+            lambda: _step_rows(kind, take(storage, rows), context, rows, grads), context.fence
+        )
+        # Distinct padding rows past the end keep the promise of unique, sorted indices.
+        hints: dict[str, Any] = {"mode": "drop", "unique_indices": True, "indices_are_sorted": True}
+        return jax.tree.map(lambda old, part: old.at[rows].set(part, **hints), storage, new)
+
+    # A large batch goes in blocks, which bounds the temporaries and skips most of the padding.
+    blocks = math.gcd(len(rows), 8) if grads.size > 2 * _BLOCK_ELEMENTS else 1
+    if blocks == 1:
+        return write(storage, rows, grads)
+    rows, grads = rows.reshape(blocks, -1), grads.reshape(blocks, -1, grads.shape[1])
+    used = jnp.sum(rows[:, 0] < len(storage.weights))
+    return lax.fori_loop(0, used, lambda i, storage: write(storage, rows[i], grads[i]), storage)
+
+
 def _step_idle_rows(kind: Kind, storage: Storage, context: Context, touched: Array) -> Storage:
     """Give every untouched row a zero gradient, a block at a time so that it stays in place."""
     total, dim = storage.weights.shape
-    size = min(total, max(1, min(_SWEEP_ELEMENTS // dim, max(total // 32, 1024))))
+    size = min(total, max(1, min(_BLOCK_ELEMENTS // dim, max(total // 32, 1024))))
 
     def sweep(block: Array, storage: Storage) -> Storage:
         # The last block steps back to fit, and must skip the rows that it then repeats.
