@@ -11,10 +11,12 @@ import oarlock as ol
 ADAGRAD = ol.optim.Adagrad(LEARNING_RATE, initial_accumulator_value=INITIAL_ACCUMULATOR)
 
 
-def embedding_for(workload: Workload, kernels="auto", optimizer=ADAGRAD, **table) -> ol.Embedding:
+def embedding_for(
+    workload: Workload, kernels="auto", optimizer=ADAGRAD, mesh=None, **table
+) -> ol.Embedding:
     names = [f"t{i:02}" for i in range(workload.tables)]
     tables = [ol.Table(name, workload.rows, workload.dim, optimizer, **table) for name in names]
-    return ol.Embedding({t.name: ol.Feature(t, "sum") for t in tables}, kernels=kernels)
+    return ol.Embedding({t.name: ol.Feature(t, "sum") for t in tables}, mesh, kernels=kernels)
 
 
 def inputs_for(workload: Workload, batch: np.ndarray) -> dict:

@@ -4,8 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+_ELEMENTWISE = frozenset(
+    """abs add and bitcast_convert_type clamp convert_element_type copy cos div eq erf_inv exp ge
+    gt integer_pow le log log1p lt max min mul ne neg or pow reduce_precision rsqrt
+    select_n shift_right_logical sign sin sqrt square sub tanh xor""".split()  # noqa: SIM905
+)
 
 _kernel_p = core.Primitive("oarlock_kernel")
 _kernel_p.multiple_results = True
@@ -18,6 +25,43 @@ def is_traced(value: object) -> bool:
 def current_trace() -> object:
     """A token that is equal for two calls made under the same JAX transformation."""
     return core.get_opaque_trace_state()
+
+
+def is_elementwise(function: Callable[[jax.Array], jax.Array], key: jax.Array) -> bool:
+    """Whether each element of `function(key)` depends only on its random bits and on scalars."""
+    closed = jax.make_jaxpr(function)(key)
+    shape = closed.out_avals[0].shape
+
+    def is_array(value: Any) -> bool:
+        return value.aval.size > 1 and not jnp.issubdtype(value.aval.dtype, jax.dtypes.prng_key)
+
+    def holds(jaxpr: Any) -> bool:
+        made = set(jaxpr.invars)
+        for equation in jaxpr.eqns:
+            inputs, outputs = (
+                list(filter(is_array, v)) for v in (equation.invars, equation.outvars)
+            )
+            name = equation.primitive.name
+            if name == "jit":
+                known = holds(equation.params["jaxpr"].jaxpr)
+            elif name == "random_bits":
+                known = equation.invars[0].aval.size == 1
+            else:
+                known = name in _ELEMENTWISE or name == "broadcast_in_dim" or not inputs + outputs
+            if (
+                not known
+                or not all_made(inputs, made)
+                or any(v.aval.shape != shape for v in outputs)
+            ):
+                return False
+            made.update(outputs)
+        return all_made(list(filter(is_array, jaxpr.outvars)), made)
+
+    def all_made(values: list[Any], made: set[Any]) -> bool:
+        # Any other array is a constant, which may differ from element to element.
+        return all(not isinstance(v, core.Literal) and v in made for v in values)
+
+    return not any(getattr(c, "size", 1) > 1 for c in closed.consts) and holds(closed.jaxpr)
 
 
 def by_platform(*args: Any, cpu: Callable[..., Any], portable: Callable[..., Any]) -> Any:

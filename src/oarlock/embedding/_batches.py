@@ -1,24 +1,26 @@
 """Lines a batch's gradients up with its ids, and joins micro-batches into one kernel call."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from oarlock.embedding._prepare import Ids, Member
+from oarlock.embedding._ids import Ids, Member
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Entries, Segment
 
 
 class Batch(NamedTuple):
-    """What one stack's update kernel takes."""
+    """One stack's share of a batch, with a gradient for each segment."""
 
     segments: tuple[Segment, ...]
-    entries: Entries
+    entries: Any
     grads: list[Array]
 
 
@@ -48,7 +50,6 @@ def with_gradients(
     if entries is None:
         return []
     leading = leading_shape(ids)
-    count = math.prod(leading)
     kept, arrays = [], []
     for (name, shape), segment in zip(members, segments(stack, features, members), strict=True):
         if name not in grads:
@@ -56,18 +57,19 @@ def with_gradients(
                 f"Feature {name!r} is in the ids but has no gradient. Pass None to skip it."
             )
         if grads[name] is not None:
-            grad = _checked(name, grads[name], (*leading, *shape, stack.dim))
             kept.append(segment)
-            arrays.append(grad.reshape(count, segment.bags, stack.dim))
-    stacked = jax.tree.map(lambda x: x.reshape(count, x.shape[-1]), entries)
+            arrays.append(_checked(name, grads[name], (*leading, *shape, stack.dim)))
+    if not kept:
+        return []
     return [
-        Batch(tuple(kept), *jax.tree.map(lambda x, i=i: x[i], (stacked, arrays)))
-        for i in range(count)
+        Batch(tuple(kept), *jax.tree.map(operator.itemgetter(i), (entries, arrays)))
+        for i in np.ndindex(leading)
     ]
 
 
 def join(batches: Sequence[Batch]) -> Batch:
     """One batch with all of the entries. Each part's padding becomes a bag outside any segment."""
+    batches = [b._replace(grads=[g.reshape(-1, g.shape[-1]) for g in b.grads]) for b in batches]
     if len(batches) <= 1:
         return batches[0] if batches else Batch((), Entries(jnp.zeros(0, jnp.int32)), [])
     joined: list[Segment] = []

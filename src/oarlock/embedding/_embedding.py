@@ -13,17 +13,17 @@ from jax import Array
 
 from oarlock._checks import check_choice, check_integer, suggest
 from oarlock.embedding import _batches, _portable
-from oarlock.embedding import kernels as _kernels
 from oarlock.embedding._bags import integers, invalid_ids
+from oarlock.embedding._engine import Engine
+from oarlock.embedding._flatten import flatten
+from oarlock.embedding._ids import Ids
 from oarlock.embedding._nest import Nest
-from oarlock.embedding._prepare import Ids, prepare
 from oarlock.embedding._specs import Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding._state import State, advance_clock, step_seed
+from oarlock.embedding.kernels import describe
+from oarlock.embedding.sharded import Grid, ShardedEngine
 from oarlock.optim._base import next_step
-
-_lookup_stack = jax.jit(_kernels.lookup, static_argnums=(0, 1))
-_update_stack = jax.jit(_kernels.update, static_argnums=(0, 1))
 
 
 class Embedding:
@@ -33,7 +33,10 @@ class Embedding:
 
     Args:
         features: A dict, or any pytree, of `Feature`. Ids, vectors and gradients mirror it.
-        mesh: None for the default device, or a mesh of one device.
+        mesh: None for the default device. Otherwise batches are split over all of the mesh's
+            devices, and tables as each one's `sharding` says.
+        axis: The mesh axis that tables are split along; the other axes hold copies. It may be
+            left out if there is only one.
         kernels: On a CPU, "native" (C++), "xla", or "auto" for native where it is installed.
             Other devices always use XLA.
     """
@@ -43,6 +46,7 @@ class Embedding:
         features: Any,
         mesh: jax.sharding.Mesh | None = None,
         *,
+        axis: str | None = None,
         kernels: Literal["auto", "native", "xla"] = "auto",
     ) -> None:
         self._nest = Nest(features)
@@ -50,20 +54,20 @@ class Embedding:
         if not self._features:
             raise ValueError("An Embedding needs at least one Feature.")
         check_choice("kernels", kernels, ("auto", "native", "xla"))
-        available, reason = ("xla", "") if kernels == "xla" else _kernels.describe("cpu")
+        available, reason = ("xla", "") if kernels == "xla" else describe("cpu")
         native = available == "native"
         if kernels == "native" and not native:
             raise ValueError(f'kernels="native" is unavailable: {reason}.')
-        if mesh is not None and mesh.size != 1:
-            raise ValueError(f"Tables run on one device, but the mesh has {mesh.size}.")
-        self._device = None if mesh is None else mesh.devices.item()
         self._tables = {table.name: table for table in distinct_tables(self._features)}
-        self._stacks = stack_tables(self._tables.values(), native)
+        self._grid = None if mesh is None else Grid.over(mesh, axis)
+        self._engines: list[Engine]
+        if self._grid is None or self._grid.devices == 1:
+            self._engines = [Engine(stack) for stack in stack_tables(self._tables.values(), native)]
+        else:
+            stacks = stack_tables(self._tables.values(), native, self._grid.strategy)
+            self._engines = [ShardedEngine(stack, self._grid) for stack in stacks]
         # Ids are rows of a stack, so they mean nothing to an Embedding that stacks differently.
-        layout = [
-            (s.dim, s.kind.dtype.name, list(s.slots), s.kind.has_l2, s.first_rows, s.rows)
-            for s in self._stacks
-        ]
+        layout = [engine.layout() for engine in self._engines]
         self._layout = _digest(layout)
         self._ids_layout = _digest((layout, [(k, f.table.name) for k, f in self._features.items()]))
 
@@ -80,18 +84,22 @@ class Embedding:
         for name in (*weights, *slots):
             self._table(name)
         step = check_integer("step", np.asarray(step)[()], 0)
-        for stack in self._stacks:
-            _portable.check_given(stack, weights, slots)
-        with jax.default_device(self._device) if self._device else contextlib.nullcontext():
-            state = State(
-                self._layout,
-                [_portable.build(stack, key, weights, slots) for stack in self._stacks],
-                [jnp.zeros(2, jnp.float32) if s.kind.has_l2 else None for s in self._stacks],
-                [jnp.zeros((), jnp.int32) for _ in self._stacks],
-                jnp.asarray(step, jnp.int32),
-                jax.random.bits(key, (), jnp.uint32),
-            )
-        return jax.device_put(state, self._device)
+        for engine in self._engines:
+            _portable.check_given(engine.stack, weights, slots)
+        first_device = self._grid and self._grid.mesh.devices.flat[0]
+        with jax.default_device(first_device) if first_device else contextlib.nullcontext():
+            storages = [_portable.build(engine, key, weights, slots) for engine in self._engines]
+        small = (
+            [np.zeros(2, np.float32) if e.stack.kind.has_l2 else None for e in self._engines],
+            [np.zeros((), np.int32) for _ in self._engines],
+            np.int32(step),
+            jax.random.bits(key, (), jnp.uint32),
+        )
+        if self._grid is not None and self._grid.devices == 1:
+            storages = jax.device_put(storages, self._grid.replicated)
+        return State(
+            self._layout, storages, *jax.device_put(small, self._grid and self._grid.replicated)
+        )
 
     def prepare(self, inputs: Any) -> Ids:
         """Check a batch on the host, pad it, and move it to the device.
@@ -99,9 +107,23 @@ class Embedding:
         Each feature takes an integer array of any shape, or `Bags`. A feature that is left out,
         or None, is not looked up.
         """
-        flat = self._nest.flatten("The ids", inputs)
-        ids = prepare(self._stacks, self._features, flat, self._ids_layout)
-        return jax.device_put(ids, self._device)
+        given = self._nest.flatten("The ids", inputs)
+        flats = [
+            flatten(k, f, given[k]) for k, f in self._features.items() if given.get(k) is not None
+        ]
+        if not flats:
+            raise ValueError(
+                f"prepare got no ids. Give some of the features {list(self._features)}."
+            )
+        by_stack = [
+            [flat for flat in flats if flat.feature.table.name in engine.stack.first_rows]
+            for engine in self._engines
+        ]
+        entries = [e.pack(f) if f else None for e, f in zip(self._engines, by_stack, strict=True)]
+        ids = Ids._of(entries, by_stack, self._ids_layout)
+        return jax.device_put(
+            ids, self._grid and ids._placed(self._grid.by_device, self._grid.replicated)
+        )
 
     def lookup(self, state: State, ids: Ids) -> Any:
         """The float32 vectors of each feature in `ids`. An empty bag gives zeros."""
@@ -111,22 +133,17 @@ class Embedding:
             raise ValueError(
                 f"lookup takes one batch, but these ids stack {leading} of them. Use lax.scan."
             )
-        vectors = {}
-        for index, (stack, members) in enumerate(zip(self._stacks, ids._members, strict=True)):
+        vectors: dict[str, Array] = {}
+        for index, (engine, members) in enumerate(zip(self._engines, ids._members, strict=True)):
             if not members:
                 continue
-            segments = _batches.segments(stack, self._features, members)
-            with jax.named_scope(f"lookup_{stack.tables[0].name}"):
-                arrays, fence = _lookup_stack(
-                    stack.kind,
-                    segments,
-                    state.storages[index],
-                    state.context(index),
-                    ids._entries[index],
-                )
+            names, shapes = zip(*members, strict=True)
+            segments = _batches.segments(engine.stack, self._features, members)
+            inputs = state.storages[index], state.context(index), ids._entries[index]
+            with jax.named_scope(f"lookup_{engine.stack.tables[0].name}"):
+                arrays, fence = engine.lookup(segments, shapes, *inputs)
             state.note_read(index, fence)
-            for (name, shape), array in zip(members, arrays, strict=True):
-                vectors[name] = array.reshape(*shape, stack.dim)
+            vectors.update(zip(names, arrays, strict=True))
         return self._nest.build(vectors)
 
     def update(self, state: State, ids: Ids | Sequence[Ids], grads: Any) -> State:
@@ -144,51 +161,51 @@ class Embedding:
                 )
         parts = self._micro_batches(ids, grads)
         storages, clocks = list(state.storages), list(state.clocks)
-        for index, stack in enumerate(self._stacks):
+        for index, engine in enumerate(self._engines):
+            stack = engine.stack
             optimizer, clock = stack.kind.optimizer, clocks[index]
             if optimizer is None:
                 continue
             gather = functools.partial(_batches.with_gradients, stack, self._features)
-            batch = _batches.join([b for part, flat in parts for b in gather(part, index, flat)])
-            if batch.segments or optimizer._moves_idle_rows:
+            batches = [batch for part, flat in parts for batch in gather(part, index, flat)]
+            if batches or optimizer._moves_idle_rows:
                 context = state.context(index)
                 context = context._replace(seed=step_seed(state.seed, state.step, index))
                 with jax.named_scope(f"update_{stack.tables[0].name}"):
-                    storages[index] = _update_stack(
-                        stack.kind, batch.segments, storages[index], context, *batch[1:]
-                    )
+                    storages[index] = engine.update(storages[index], context, batches)
             if clock is not None:
                 h = optimizer._at(state.step)
                 clocks[index] = advance_clock(clock, h.l2 * h.learning_rate)
         step = next_step(state.step)
         return State(self._layout, storages, clocks, list(state.fences), step, state.seed)
 
-    def weights(self, state: State, table: str, ids: Any = None) -> Array:
-        """A copy of a table's [rows, dim] values in its dtype, or of the rows in `ids`."""
-        index, selection, shape = self._select(state, table, ids)
-        kind, storage = self._stacks[index].kind, state.storages[index]
-        values = _portable.read_weights(kind, storage, state.clocks[index], *selection)
-        return values.reshape(*shape, values.shape[1])
+    def weights(self, state: State, table: str, ids: Any = None) -> Any:
+        """A copy of a table's [rows, dim] values in its dtype, or of the rows in `ids`.
 
-    def slots(self, state: State, table: str, ids: Any = None) -> dict[str, Array]:
-        """A copy of a table's optimizer state by slot name, for all rows or those in `ids`."""
-        index, selection, shape = self._select(state, table, ids)
-        values = _portable.read_slots(state.storages[index], *selection)
-        return {name: x.reshape((*shape, *x.shape[1:])) for name, x in values.items()}
+        From several devices it is a NumPy array, since it need not fit on any one of them.
+        """
+        return self._read(state, table, ids, slots=False)
 
-    def _select(self, state: State, name: str, ids: Any) -> tuple[int, Any, tuple[int, ...]]:
+    def slots(self, state: State, table: str, ids: Any = None) -> dict[str, Any]:
+        """A copy of a table's optimizer state by slot name, in the form of `weights`."""
+        return self._read(state, table, ids, slots=True)
+
+    def _read(self, state: State, name: str, ids: Any, slots: bool) -> Any:
         self._check_state(state)
         table = self._table(name)
-        index = next(i for i, stack in enumerate(self._stacks) if name in stack.first_rows)
-        first = self._stacks[index].first_rows[name]
+        index = next(i for i, e in enumerate(self._engines) if name in e.stack.first_rows)
+        read = functools.partial(
+            self._engines[index].read, state.storages[index], state.clocks[index], table, slots
+        )
         if ids is None:
-            return index, (first, table.rows, None), (table.rows,)
+            return read(None)
         ids = integers("ids", ids)
         if (invalid := invalid_ids("ids", ids, name, table.rows, "zero")) is not None:
             raise ValueError(
                 f"Table {name!r} has {table.rows} rows, so it has no id {ids[invalid].flat[0]}."
             )
-        return index, (first, 0, ids.astype(np.int32).ravel()), ids.shape
+        rows = read(ids.astype(np.int32).ravel())
+        return jax.tree.map(lambda x: x.reshape((*ids.shape, *x.shape[1:])), rows)
 
     def _micro_batches(self, ids: Any, grads: Any) -> list[tuple[Ids, dict[str, Any]]]:
         if not isinstance(ids, list | tuple):
@@ -215,7 +232,7 @@ class Embedding:
             raise TypeError(f"state must come from Embedding.init, got {type(state).__name__}.")
         if state.layout != self._layout:
             raise ValueError(
-                "This state belongs to an Embedding with other tables or optimizers. Move it with "
+                "This state belongs to an Embedding with other tables or devices. Move it with "
                 "init(key, weights=, slots=, step=)."
             )
 

@@ -1,6 +1,6 @@
 """Groups tables into stacks, each of which is one array and one kernel call."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,9 +22,6 @@ class Stack:
     def slots(self) -> dict[str, Slot]:
         return {} if self.kind.optimizer is None else self.kind.optimizer.slots()
 
-    def slot_shape(self, name: str, rows: int) -> tuple[int, ...]:
-        return (rows,) if self.slots[name].per_row else (rows, self.dim)
-
 
 def distinct_tables(features: Mapping[str, Feature]) -> list[Table]:
     """In name order, so that the state does not depend on the order of the features."""
@@ -39,13 +36,20 @@ def distinct_tables(features: Mapping[str, Feature]) -> list[Table]:
     return [features[reader].table for _, reader in sorted(readers.items())]
 
 
-def stack_tables(tables: Iterable[Table], native: bool) -> list[Stack]:
+def stack_tables(
+    tables: Iterable[Table], native: bool, strategy: Callable[[Table], str] = lambda table: ""
+) -> list[Stack]:
+    """Tables share a stack if they agree in their traits and in how a mesh holds them."""
+
+    def traits(table: Table) -> tuple[Any, ...]:
+        return table.dim, table.dtype, table.optimizer, table.quantization, strategy(table)
+
     stacks: list[Stack] = []
     for table in tables:
         fitting = (
             stack
             for stack in stacks
-            if _traits(stack.tables[0]) == _traits(table) and stack.rows + table.rows <= MAX_ROWS
+            if traits(stack.tables[0]) == traits(table) and stack.rows + table.rows <= MAX_ROWS
         )
         stack = next(fitting, None)
         if stack is None:
@@ -55,10 +59,6 @@ def stack_tables(tables: Iterable[Table], native: bool) -> list[Stack]:
         stack.first_rows[table.name] = stack.rows
         stack.rows += table.rows
     return stacks
-
-
-def _traits(table: Table) -> tuple[Any, ...]:
-    return table.dim, table.dtype, table.optimizer, table.quantization
 
 
 def _kind(table: Table, native: bool) -> Kind:

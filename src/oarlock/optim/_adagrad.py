@@ -50,8 +50,11 @@ class RowwiseAdagrad(Adagrad):
 
     @ignores_weights
     def rule(self, w: Array, g: Array, slots: Slots, h: Hyper) -> tuple[Array, Slots]:
-        n = slots["accumulator"] + jnp.mean(g * g, tuple(range(1, g.ndim)), keepdims=True)
+        n = slots["accumulator"] + self._mean_square(g)
         return -h.learning_rate / jnp.sqrt(n) * g, {"accumulator": n}
+
+    def _mean_square(self, g: Array) -> Array:
+        return jnp.mean(g * g, tuple(range(1, g.ndim)), keepdims=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,7 +144,7 @@ class Optimizer:
         """The rule with gradient clipping before it and weight decay after it."""
         if self.clip_gradient is not None:
             g = jnp.clip(g, *h.clip_gradient)
-        change, new = self.rule(w, g, {k: _against(w, v) for k, v in slots.items()}, h)
+        change, new = self.rule(w, g, {k: by_row(v, w) for k, v in slots.items()}, h)
         if new.keys() != slots.keys():
             raise ValueError(
                 f"{type(self).__name__}.rule returned the slots {sorted(new)}, "
@@ -160,7 +160,7 @@ class Optimizer:
     def _l2_change(self, w: Array, slots: Slots, elapsed: Any) -> Array:
         """What `w` gains over steps whose `l2 * learning_rate` add up to `elapsed`."""
         if "accumulator" in slots:
-            elapsed = elapsed / jnp.sqrt(_against(w, slots["accumulator"]))
+            elapsed = elapsed / jnp.sqrt(by_row(slots["accumulator"], w))
         # exp() of a tiny decay rounds the same way at every step, and that error would add up.
         return w * jnp.expm1(-elapsed)
 
@@ -221,8 +221,9 @@ def next_step(step: Array) -> Array:
     return jnp.minimum(step, jnp.iinfo(jnp.int32).max - 1) + 1
 
 
-def _against(w: Array, slot: Array) -> Array:
-    return slot.reshape(slot.shape + (1,) * (w.ndim - slot.ndim))
+def by_row(values: Array, w: Array) -> Array:
+    """`values` with the trailing axes that it needs to broadcast against `w`."""
+    return values.reshape(values.shape + (1,) * (w.ndim - values.ndim))
 
 
 def _arithmetic_dtype(leaf: Any) -> Any:

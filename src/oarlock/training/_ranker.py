@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from oarlock.data._schema import Schema
 from oarlock.embedding import Embedding, Feature, Table
-from oarlock.embedding._prepare import Ids
+from oarlock.embedding._ids import Ids
 from oarlock.embedding._state import State
 from oarlock.models._deepfm import DeepFM
 from oarlock.optim import Adagrad

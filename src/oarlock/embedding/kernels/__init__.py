@@ -10,7 +10,7 @@ from jax import Array
 from oarlock._compat import by_platform
 from oarlock.embedding.kernels import _library, _native, _xla
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
-from oarlock.embedding.kernels._xla import settled, take
+from oarlock.embedding.kernels._xla import counted_rows, settled, take
 
 __all__ = [
     "Context",
@@ -18,6 +18,7 @@ __all__ = [
     "Kind",
     "Segment",
     "Storage",
+    "counted_rows",
     "describe",
     "fill",
     "lookup",

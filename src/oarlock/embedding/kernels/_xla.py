@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from oarlock.embedding.kernels import _bits
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
+from oarlock.optim._base import by_row
 
 _T = TypeVar("_T")
 _BLOCK_ELEMENTS = 2**22
@@ -73,6 +74,12 @@ def merge(
     groups = jnp.where(rows < stack_rows, groups, len(rows))
     sums = jax.ops.segment_sum(terms, groups, len(rows), indices_are_sorted=True)
     return (stack_rows + positions).at[groups].set(rows, mode="drop"), sums
+
+
+def counted_rows(segments: Sequence[Segment], entries: Entries, stack_rows: int) -> Array:
+    """Which rows some entry of `segments` reads."""
+    rows = _expand(segments, entries, stack_rows)[0]
+    return jnp.zeros(stack_rows, bool).at[rows].set(True, mode="drop")
 
 
 def take(storage: Storage, rows: Array) -> Storage:
@@ -159,7 +166,7 @@ def _step_idle_rows(kind: Kind, storage: Storage, context: Context, touched: Arr
         def step() -> Storage:
             old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), storage)
             new = _step_rows(kind, old, context, rows, jnp.zeros((size, dim), jnp.float32))
-            return jax.tree.map(lambda a, b: jnp.where(idle, a.T, b.T).T, new, old)
+            return jax.tree.map(lambda a, b: jnp.where(by_row(idle, a), a, b), new, old)
 
         return jax.tree.map(
             lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),

@@ -1,0 +1,100 @@
+"""Everything that is done to one stack's arrays, on one device. `sharded` has the other form."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from oarlock.embedding import _packing, kernels
+from oarlock.embedding._batches import Batch, join
+from oarlock.embedding._flatten import Flat
+from oarlock.embedding._initial import Initializer
+from oarlock.embedding._specs import Table
+from oarlock.embedding._stack import Stack
+from oarlock.embedding.kernels import Context, Kind, Segment, Storage
+
+#: How much moves between the host and a device at a time.
+BLOCK_ELEMENTS = 2**20
+
+_lookup = jax.jit(kernels.lookup, static_argnums=(0, 1))
+_update = jax.jit(kernels.update, static_argnums=(0, 1))
+
+
+class Engine:
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+        #: The columns that one device holds.
+        self.width = stack.dim
+
+    def layout(self) -> tuple[Any, ...]:
+        """Equal for two engines that can use each other's arrays."""
+        stack, kind = self.stack, self.stack.kind
+        slots = {name: slot.per_row for name, slot in stack.slots.items()}
+        return stack.rows, stack.dim, kind.dtype.name, slots, kind.has_l2, stack.first_rows
+
+    def pack(self, flats: Sequence[Flat]) -> Any:
+        return _packing.pack(self.stack, flats, _packing.entry_count(flats))
+
+    def lookup(
+        self,
+        segments: tuple[Segment, ...],
+        shapes: tuple[tuple[int, ...], ...],
+        storage: Storage,
+        context: Context,
+        entries: Any,
+    ) -> tuple[list[Array], Array]:
+        """Each segment's [*shape, dim] vectors, and a fence that waits for them."""
+        arrays, fence = _lookup(self.stack.kind, segments, storage, context, entries)
+        return [x.reshape(*s, self.stack.dim) for x, s in zip(arrays, shapes, strict=True)], fence
+
+    def update(self, storage: Storage, context: Context, batches: Sequence[Batch]) -> Storage:
+        segments, entries, grads = join(batches)
+        return _update(self.stack.kind, segments, storage, context, entries, grads)
+
+    def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
+        """A new array with a row for each of the stack's."""
+        return kernels.fill(self.stack.kind.native, (self.stack.rows, *row_shape), value)
+
+    def draw(self, stored: Array, table: Table, seed: Array) -> Array:
+        """`stored`, which is consumed, with a table's initial values."""
+        return _draw(
+            stored, seed, self.stack.first_rows[table.name], Initializer(table), table.dtype
+        )
+
+    def write(self, stored: Array, table: Table, start: int, values: Any) -> Array:
+        """`stored`, which is consumed, with `values` in a table's rows from `start` on."""
+        return write_rows(stored, values, self.stack.first_rows[table.name] + start)
+
+    def read(self, storage: Storage, clock: Any, table: Table, slots: bool, ids: Any) -> Any:
+        """The weights, or the slots by name, of the rows in `ids`, or of all for None."""
+        first, count = self.stack.first_rows[table.name], table.rows if ids is None else 0
+        return _read(self.stack.kind, slots, count, storage, clock, first, ids)
+
+
+def portable(kind: Kind, slots: bool, part: Storage, clock: Array | None) -> Any:
+    return part.slots if slots else kernels.settled(kind, part, clock).astype(kind.dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def write_rows(stored: Array, values: Array, first: Array) -> Array:
+    values = lax.bitcast_convert_type(values, stored.dtype)
+    return lax.dynamic_update_slice_in_dim(stored, values, first, 0)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+def _draw(stored: Array, seed: Array, first: Array, initializer: Initializer, dtype: Any) -> Array:
+    return write_rows(stored, initializer(seed).astype(dtype), first)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _read(
+    kind: Kind, slots: bool, count: int, storage: Storage, clock: Any, first: Array, ids: Any
+) -> Any:
+    if ids is not None:
+        return portable(kind, slots, kernels.take(storage, first + ids), clock)
+    # A copy even of a whole array, so that the result outlives a donated state.
+    part = jax.tree.map(lambda x: jnp.copy(lax.dynamic_slice_in_dim(x, first, count)), storage)
+    return portable(kind, slots, part, clock)
