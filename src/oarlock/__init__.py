@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oarlock import optim
+    from oarlock import optim, parallel
     from oarlock.embedding import Bags, Embedding, Feature, Quantization, Table, lookup
 
     __version__: str
 
-__all__ = ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "optim"]
+__all__ = ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "optim", "parallel"]
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `oarlock --help` and the pytest plugin do not import JAX.
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("oarlock")
-    if name == "optim":
-        return importlib.import_module("oarlock.optim")
+    if name in ("optim", "parallel"):
+        return importlib.import_module(f"oarlock.{name}")
     if name in __all__:
         globals()[name] = getattr(importlib.import_module("oarlock.embedding"), name)
         return globals()[name]
