@@ -135,7 +135,14 @@ def test_predicts_new_missing_and_rearranged_rows_in_order(oarlock, predict, fol
 
 def test_trains_on_four_rows_and_honours_ignore(oarlock, tmp_path):
     (tmp_path / "t.csv").write_text("y,x,leak\nyes,a,1\nno,a,0\nyes,b,1\nno,b,0\n,,\n")
-    arguments = tmp_path / "t.csv", "--label=Y", "--ignore=leak", "--epochs=1"
+    (tmp_path / "first.csv").write_text("y,x\n1,a\n")
+    arguments = (
+        tmp_path / "first.csv",
+        tmp_path / "t.csv",
+        "--label=Y",
+        "--ignore=leak",
+        "--epochs=1",
+    )
     output = oarlock("train", *arguments, "--eval", tmp_path / "t.csv", "--out", tmp_path / "run")
     assert "skipped 1 empty rows" in output.out
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())
@@ -162,6 +169,7 @@ def test_a_version_1_run_folder_gives_its_recorded_predictions(predict):
         ("y,x\n1,a\n1,a\n0,a\n0,a\n", ["--label=y"], "always the same"),
         ("y,x\n1,a\n", ["--label=y", "--ignore=z"], "no column 'z'"),
         ("y,x\n1,a\n", ["--label=y", "--epochs=0"], "epochs is 0"),
+        ("y,x\n1,a\n", ["--label=y", "--eval", "a.csv", "b.csv"], "b.csv would be trained on"),
     ],
 )
 def test_bad_training_input(oarlock, tmp_path, content, options, message):

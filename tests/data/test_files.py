@@ -1,4 +1,7 @@
 import gzip
+import os
+import subprocess
+import sys
 from datetime import date
 
 import pyarrow as pa
@@ -113,3 +116,40 @@ def test_a_list_column_is_refused_with_the_way_out(tmp_path):
     pq.write_table(pa.table({"tags": [[1, 2]]}), tmp_path / "t.parquet")
     with pytest.raises(ValueError, match=r"'tags'.*--ignore"):
         DataFile(tmp_path / "t.parquet").read(["tags"])
+
+
+def test_quotes_in_tab_separated_text_never_join_rows(tmp_path):
+    rows = ['"Weird Al" song', '"open', '12" single"', '"said ""hi"""']
+    content = '"title"\tn\n' + "".join(f"{row}\t1\n" for row in rows)
+    assert read(tmp_path / "t.tsv", content)["title"] == [*rows[:3], 'said "hi"']
+    with pytest.raises(ValueError, match="cannot hold tabs or line breaks"):
+        read(tmp_path / "t.tsv", 'a\tb\n1\t2\n"x\ny"\t2\n')
+
+
+def test_parquet_names_are_read_as_written(tmp_path):
+    def columns(*names):
+        pq.write_table(pa.table([[1]] * len(names), names=names), tmp_path / "t.parquet")
+        return DataFile(tmp_path / "t.parquet").columns
+
+    assert columns("", "e\u0301", "__index_level_0__") == ["\u00e9"]
+    with pytest.raises(ValueError, match="'A' twice"):
+        columns("a", "A")
+
+
+def test_parquet_ids_are_never_rounded(tmp_path):
+    ids = pa.array([10**40 + 1], pa.decimal256(50))
+    pq.write_table(pa.table({"id": ids}), tmp_path / "t.parquet")
+    with pytest.raises(ValueError, match="'id' has over 38 digits"):
+        DataFile(tmp_path / "t.parquet").read(["id"])
+
+
+def test_a_timestamp_does_not_depend_on_the_machines_zone(tmp_path):
+    path = tmp_path / "t.parquet"
+    pq.write_table(pa.table({"at": pa.array([0], pa.timestamp("s", "UTC"))}), path)
+    code = (
+        "import pathlib, sys; from oarlock.data._files import DataFile;"
+        "print(DataFile(pathlib.Path(sys.argv[1])).read(['at'])[0][0])"
+    )
+    environment = os.environ | {"TZ": "Asia/Tokyo"}
+    output = subprocess.check_output([sys.executable, "-c", code, path], env=environment)
+    assert output.strip() == b"1970-01-01 00:00:00+00"

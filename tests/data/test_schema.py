@@ -82,6 +82,7 @@ def test_a_saved_label_reads_other_spellings_and_refuses_other_classes():
     with pytest.raises(ValueError, match="value '2'"):
         label.encode(text([1, 2]))
     assert Label.infer("y", text(["a", "a", "b"]), positive="a").positive == "a"
+    assert Label.infer("y", text([1, -1]), positive="-1").encode(text([1, -1])).tolist() == [0, 1]
 
 
 def test_validation_rows_have_both_classes():

@@ -116,3 +116,14 @@ def test_a_misshapen_initializer_is_named():
     table = ol.Table("item", 5, 2, initializer=lambda key, shape, dtype: jnp.ones(2))
     with pytest.raises(ValueError, match=r"'item'.*shape \(2,\)"):
         embedding_for(table).init(jax.random.key(0))
+
+
+def test_init_names_values_that_it_cannot_take():
+    table = ol.Table("t", 2, 1, ol.optim.Adagrad(), dtype="float16")
+    embedding, key, ones = ol.Embedding(ol.Feature(table)), jax.random.key(0), np.ones((2, 1))
+    with pytest.raises(TypeError, match="weights must be a dict"):
+        embedding.init(key, weights=ones)
+    with pytest.raises(TypeError, match=r"slots\['t'\] must be a dict"):
+        embedding.init(key, slots={"t": ones})
+    with pytest.raises(ValueError, match="too large for float16"):
+        embedding.init(key, weights={"t": 1e6 * ones})

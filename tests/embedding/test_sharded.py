@@ -253,3 +253,36 @@ def test_what_cannot_work_is_refused(mesh_of):
         ol.Embedding(feature, mesh_of(2, 2))
     with pytest.raises(ValueError, match="ByRow keeps state for whole rows"):
         ol.Embedding(ol.Feature(ol.Table("t", 9, 4, ByRow(), sharding="columns")), mesh_of(2))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_under_an_explicit_mesh_a_loaded_state_steps_with_one_compilation(mesh_of, devices):
+    mesh, traces = mesh_of(devices, kind=AxisType.Explicit), []
+    with jax.set_mesh(mesh):
+        embedding = ol.Embedding(ol.Feature(ol.Table("t", 4, 2, ol.optim.Adagrad(1.0))), mesh)
+        given = {"weights": {"t": np.ones((3, 2))}, "slots": {"t": {"accumulator": [[7, 7]]}}}
+        state = embedding.init(jax.random.key(0), **given)
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(state, ids):
+            traces.append(ids)
+            return embedding.update(state, ids, jnp.ones_like(embedding.lookup(state, ids)))
+
+        for _ in range(3):
+            state = step(state, embedding.prepare(np.array([0, 1])))
+        np.testing.assert_allclose(embedding.slots(state, "t")["accumulator"][0], 10)
+    assert len(traces) == 1
+
+
+def test_plain_parameters_under_an_explicit_mesh(mesh_of):
+    table, optimizer = np.float32(np.arange(8).reshape(4, 2)), ol.optim.RowwiseAdagrad()
+    with jax.set_mesh(mesh_of(2, kind=AxisType.Explicit)):
+        split = functools.partial(jax.device_put, device=jax.P("model"))
+        ids, params = split(np.array([3, 0, 1, 1])), split(table)
+        for lookup in (ol.lookup, jax.jit(ol.lookup)):
+            np.testing.assert_array_equal(lookup(params, ids), table[[3, 0, 1, 1]])
+            pooled = lookup(params, ol.Bags(ids, split(np.array([2, 2]))))
+            np.testing.assert_array_equal(pooled, [[3, 4], [2, 3]])
+        before = optimizer.init(params)
+        after = optimizer.update(params, before)[1]
+        assert jax.tree.map(jax.typeof, before.slots) == jax.tree.map(jax.typeof, after.slots)

@@ -124,3 +124,19 @@ def test_trains_with_64_bit_mode_on(backend, single):
         ids = embedding.prepare({"x": bags([[1, 1]])})
         state = embedding.update(state, ids, {"x": jnp.ones((1, 1))})
         backend.assert_close(embedding.lookup(state, ids), {"x": [[-0.5]]})
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_ftrl_survives_a_schedule_that_touches_zero(single, scaled):
+    def run(rates):
+        optimizer = ol.optim.FTRL(
+            lambda step: jnp.array(rates)[step], l2=0.1, multiply_linear_by_lr=scaled
+        )
+        embedding, state = single(np.ones((2, 3)), optimizer)
+        for _ in rates:
+            state = embedding.update(state, embedding.prepare({"x": [1]}), {"x": np.ones((1, 3))})
+        return embedding.weights(state, "t")
+
+    paused = run([0.0, 0.1, 0.0])
+    assert np.isfinite(paused).all()
+    assert scaled or np.array_equal(paused, run([0.1]))

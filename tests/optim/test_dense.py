@@ -100,6 +100,7 @@ def test_defaults_are_tensorflows():
         ("Adadelta", {"rho": -0.1}, ValueError),
         ("Adam", {"b2": 1}, ValueError),
         ("Adam", {"eps": 0}, ValueError),
+        ("Adam", {"lazy": "False"}, TypeError),
         ("RMSProp", {"decay": 2}, ValueError),
         ("FTRL", {"learning_rate_power": 0.5}, ValueError),
         ("FTRL", {"learning_rate": 0}, ValueError),
@@ -120,3 +121,9 @@ def test_a_misshapen_gradient_is_named():
     optimizer, params = ol.optim.SGD(), {"w": jnp.ones((2, 3))}
     with pytest.raises(ValueError, match=r"\['w'\] has shape \(3,\).*\(2, 3\)"):
         optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+
+
+def test_a_16_bit_gradient_does_not_round_a_float32_step(backend):
+    optimizer, params = ol.optim.SGD(1e-9), jnp.zeros(1)
+    updates, _ = optimizer.update(jnp.ones(1, "float16"), optimizer.init(params), params)
+    np.testing.assert_array_equal(updates, np.float32([-1e-9]), strict=True)

@@ -27,7 +27,7 @@ _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and n
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        _app(arguments, prog_name="oarlock")
+        _app(arguments, prog_name="oarlock", obj=sys.argv[1:] if arguments is None else arguments)
     except OSError as error:
         _note(
             f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
@@ -59,6 +59,7 @@ def _options(
 
 @_app.command("train")
 def _train(
+    context: typer.Context,
     data: _Data,
     out: Annotated[Path, typer.Option(help="A new folder for the run.")],
     label: Annotated[str | None, typer.Option(help="The two-valued column to predict.")] = None,
@@ -80,6 +81,7 @@ def _train(
     from oarlock.training._config import Config
     from oarlock.training._fit import fit
 
+    _check_eval_files(context.obj, data)
     settings = Config.load(config) if config else Config()
     columns = settings.columns | dict.fromkeys(ignore or [], "ignore")
     settings = settings.replace(
@@ -96,6 +98,16 @@ def _train(
     program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
     command = [*program, "predict", str(out), str(sample), "--out", str(out / "predictions.csv")]
     print(f"Next, score this or any other file:\n  {shlex.join(command)}")
+
+
+def _check_eval_files(arguments: list[str], data: list[Path]) -> None:
+    """The shell turns `--eval test*.csv` into one file to validate on and others to train on."""
+    for flag, _, following in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        if flag == "--eval" and len(data) > 1 and Path(following) in data:
+            raise ValueError(
+                f"--eval takes one file, so {following} would be trained on. Repeat --eval for "
+                "each validation file, and put the training files before it."
+            )
 
 
 @_app.command("evaluate")

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,15 @@ from oarlock.data._views import matching
 MAX_COLUMNS = 1000
 MAX_LINE_BYTES = 2_000_000
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null')"
-_QUOTING = "comment = '', quote = '\"', escape = '\"'"
+_QUOTED = "comment = '', quote = '\"', escape = '\"'"
+# Many programs write tab-separated text without quoting, and a stray quote would then join rows.
+_UNQUOTED = "comment = '', quote = '', escape = ''"
+_NO_BREAKS = "Tab-separated cells cannot hold tabs or line breaks; save such a table as CSV."
 _DECIMAL_COMMA = r"^(-?\d+),(\d+)$"
 _NO_TITLE = "The first line must be the header, with no title above it."
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
 _CSV = (
-    f"read_csv($path, {{options}}, {_QUOTING}, auto_detect = false, hive_partitioning = false, "
+    "read_csv($path, {options}, auto_detect = false, hive_partitioning = false, "
     f"delim = $delimiter, skip = $skip, columns = $columns, max_line_size = {MAX_LINE_BYTES})"
 )
 
@@ -41,19 +45,25 @@ class DataFile:
             raise ValueError(f"{path} is empty.")
         # DuckDB would expand * and [ in a name, and ~ at its start.
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.absolute()))}
+        self._source = _PARQUET
         with self._connect() as connection:
-            is_parquet = _format(path) == "parquet"
-            self._source = _PARQUET if is_parquet else _CSV.format(options="header = true")
-            header = None if is_parquet else self._sniff(connection)
+            header = None if _format(path) == "parquet" else self._sniff(connection)
             relation = connection.sql(f"FROM {self._source} LIMIT 0", params=self._parameters)
             self._types = dict(zip(relation.columns, relation.types, strict=True))
         self._check_width(len(self._types))
+        #: By DuckDB's name, why a column cannot be read.
+        self._refused = {
+            stored: f"holds {kind}, and a cell must be a single value. Leave it out with --ignore"
+            for stored, kind in self._types.items()
+            if kind.id in ("list", "array", "struct", "map", "union")
+        }
+        header = header or self._parquet_header()
         self.columns: list[str] = []
         # From the user's name to DuckDB's. A column without a name, such as the row numbers that
         # pandas writes, is left out.
         self._stored: dict[str, str] = {}
-        for name, stored in zip(header or self._types, self._types, strict=True):
-            if (name := (name or "").strip()).casefold() in self._stored:
+        for name, stored in zip(header, self._types, strict=True):
+            if (name := _tidy_name(name or "")).casefold() in self._stored:
                 raise ValueError(f"{path} has the column {name!r} twice. Rename or remove one.")
             if name:
                 self._stored[name.casefold()] = stored
@@ -63,18 +73,36 @@ class DataFile:
         """Set the dialect, and return the header as it is written."""
         # Left to itself, DuckDB explains a malformed row by skipping lines or by picking another
         # delimiter. So the sniff overlooks such rows, and the read then refuses them.
-        tabs = ", delim = '\t'" if _format(self.path) == "tsv" else ""
-        options = f"{_QUOTING}, header = true, all_varchar = true, ignore_errors = true{tabs}"
+        known = f"{_UNQUOTED}, delim = '\t'" if _format(self.path) == "tsv" else _QUOTED
+        options = f"{known}, header = true, all_varchar = true, ignore_errors = true"
         query = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv($path, {options})"
         delimiter, skip, count = connection.execute(query, self._parameters).fetchall()[0]
         self._check_width(count)
         columns = {f"c{i}": "VARCHAR" for i in range(count)}
         self._parameters |= {"delimiter": delimiter, "skip": skip, "columns": columns}
-        source = _CSV.format(options="header = false, ignore_errors = true")
-        header = connection.execute(f"FROM {source} LIMIT 1", self._parameters).fetchone()
+        quoting = _UNQUOTED if self._has_tabs else _QUOTED
+        self._source = _CSV.format(options=f"{quoting}, header = true")
+        source = _CSV.format(options=f"{quoting}, header = false, ignore_errors = true")
+        query = f"SELECT {', '.join(map(self._text, columns))} FROM {source} LIMIT 1"
+        header = connection.execute(query, self._parameters).fetchone()
         if header is None or not any(header):
             raise ValueError(f"{self.path} is empty, or its first line is no header.")
         return list(header)
+
+    def _parquet_header(self) -> list[str | None]:
+        """The names as they are written. DuckDB makes up others for blank and repeated ones."""
+        import pyarrow.parquet
+
+        with self.path.open("rb") as file:
+            schema = pyarrow.parquet.read_schema(file)
+        for stored, field in zip(self._types, schema, strict=True):
+            if pa.types.is_decimal(field.type) and field.type.precision > 38:
+                self._refused[stored] = "has over 38 digits, and would be rounded. Save it as text"
+        return [re.sub(r"^__index_level_\d+__$", "", name) for name in schema.names]
+
+    @property
+    def _has_tabs(self) -> bool:
+        return self._parameters.get("delimiter") == "\t"
 
     def _check_width(self, count: int) -> None:
         if count > MAX_COLUMNS:
@@ -82,10 +110,13 @@ class DataFile:
                 f"{self.path} has {count:,} columns, over the limit of {MAX_COLUMNS:,}."
             )
 
+    def __contains__(self, name: str) -> bool:
+        return _tidy_name(name).casefold() in self._stored
+
     def find(self, name: str) -> str:
         """The column called `name`, in any letter case."""
-        if (folded := name.strip().casefold()) in self._stored:
-            return self.columns[list(self._stored).index(folded)]
+        if name in self:
+            return self.columns[list(self._stored).index(_tidy_name(name).casefold())]
         hint = suggest(name, self.columns)
         if not hint.startswith("Did you mean") and "delimiter" in self._parameters:
             hint += f" {_NO_TITLE}"
@@ -108,16 +139,21 @@ class DataFile:
 
     def _tidy(self, column: str) -> str:
         """SQL that spells a value one way, whichever program or format it was saved by."""
-        if self._types[column].id in ("list", "array", "struct", "map", "union"):
-            raise ValueError(
-                f"{self.path}: column {column!r} holds {self._types[column]}, and a cell must be "
-                f"a single value. Leave it out with --ignore."
-            )
-        quoted = '"' + column.replace('"', '""') + '"'
-        text = f"nfc_normalize(trim(CAST({quoted} AS VARCHAR), ' \t\u00a0'))"
+        if column in self._refused:
+            raise ValueError(f"{self.path}: column {column!r} {self._refused[column]}.")
+        text = f"nfc_normalize(trim({self._text(column)}, ' \t\u00a0'))"
         return (
             f"CASE WHEN lower({text}) IN {_MISSING} THEN NULL "
             f"WHEN lower({text}) IN ('true', 'false') THEN lower({text}) ELSE {text} END"
+        )
+
+    def _text(self, column: str) -> str:
+        quoted = '"' + column.replace('"', '""') + '"'
+        if not self._has_tabs:
+            return f"CAST({quoted} AS VARCHAR)"
+        return (
+            f"""CASE WHEN regexp_full_match({quoted}, '"([^"]|"")*"') """
+            f"""THEN replace({quoted}[2:-2], '""', '"') ELSE {quoted} END"""
         )
 
     def _with_decimal_points(self, columns: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +177,10 @@ class DataFile:
             with _connect() as connection:
                 yield connection
         except (duckdb.Error, UnicodeDecodeError) as error:
-            raise ValueError(f"Cannot read {self.path}: {_cause(error)}") from None
+            cause = _cause(error)
+            if self._has_tabs and "Number of Columns" in cause and '"' in cause:
+                cause += f" {_NO_BREAKS}"
+            raise ValueError(f"Cannot read {self.path}: {cause}") from None
 
 
 def open_files(paths: Sequence[Path]) -> list[DataFile]:
@@ -181,8 +220,12 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _connect() -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    connection.execute("SET enable_progress_bar = false")
+    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
     return connection
+
+
+def _tidy_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def _format(path: Path) -> str | None:

@@ -37,6 +37,8 @@ class Label:
         pair = sorted(counts)
         if positive is not None:
             chosen = _canonical(positive)
+            if chosen == "-1" and pair == ["0", "1"]:
+                chosen = "0"
             if chosen not in pair:
                 raise ValueError(f"positive is {positive!r}, but the label's classes are {pair}.")
             index = pair.index(chosen)

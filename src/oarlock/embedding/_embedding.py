@@ -80,7 +80,7 @@ class Embedding:
         step: int = 0,
     ) -> State:
         """A new state. `weights` and `slots`, by table name, replace the first rows' values."""
-        weights, slots = weights or {}, slots or {}
+        weights, slots = _portable.by_name("weights", weights), _portable.by_name("slots", slots)
         for name in (*weights, *slots):
             self._table(name)
         step = check_integer("step", np.asarray(step)[()], 0)

@@ -81,6 +81,8 @@ def portable(kind: Kind, slots: bool, part: Storage, clock: Array | None) -> Any
 @functools.partial(jax.jit, donate_argnums=0)
 def write_rows(stored: Array, values: Array, first: Array) -> Array:
     values = lax.bitcast_convert_type(values, stored.dtype)
+    if (sharding := jax.typeof(stored).sharding).mesh.explicit_axes:
+        values = jax.reshard(values, sharding)
     return lax.dynamic_update_slice_in_dim(stored, values, first, 0)
 
 

@@ -1,5 +1,6 @@
 """A differentiable lookup, for small tables that are kept as ordinary parameters."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -31,6 +32,18 @@ def lookup(
     table = jnp.asarray(table)
     if table.ndim != 2 or not jnp.issubdtype(table.dtype, jnp.floating):
         raise ValueError(f"lookup needs a floating [rows, dim] table, got {jax.typeof(table)}.")
+    combine = functools.partial(_lookup, ids=ids, combiner=combiner, on_invalid=on_invalid)
+    by_bag = ids.lengths if isinstance(ids, Bags) else ids
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return combine(table)
+    # JAX cannot tell how a gather's result is to be sharded. It follows the ids.
+    spec = jax.typeof(by_bag).sharding.spec if isinstance(by_bag, jax.Array) else jax.P()
+    if any(map(is_traced, jax.tree.leaves(ids))):
+        return jax.sharding.auto_axes(lambda t, i: combine(t, ids=i), out_sharding=spec)(table, ids)
+    return jax.sharding.auto_axes(combine, out_sharding=spec)(table)
+
+
+def _lookup(table: Array, ids: Any, combiner: str, on_invalid: str) -> Array:
     if not isinstance(ids, Bags):
         return _gather(table, ids, on_invalid)
     bags = ids if any(map(is_traced, jax.tree.leaves(ids))) else checked_bags("lookup", ids)

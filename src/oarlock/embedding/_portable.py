@@ -17,13 +17,19 @@ from oarlock.embedding.kernels import Storage
 from oarlock.optim import Adagrad
 
 
+def by_name(what: str, given: Any) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by name, got {type(given).__name__}.")
+    return given or {}
+
+
 def check_given(stack: Stack, weights: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
     """Refuse arrays that do not fit their table, before anything is allocated."""
     for table in stack.tables:
         given: list[tuple[str, Any, tuple[int, ...]]] = []
         if table.name in weights:
             given.append(("weights", weights[table.name], (table.dim,)))
-        for name, values in slots.get(table.name, {}).items():
+        for name, values in by_name(f"slots[{table.name!r}]", slots.get(table.name)).items():
             if name not in stack.slots:
                 raise ValueError(
                     f"Table {table.name!r} has no slot {name!r}. {suggest(name, stack.slots)}"
@@ -72,6 +78,13 @@ def _copy(engine: Engine, stored: Array, table: Table, values: Any, dtype: Any) 
         return engine.write(stored, table, 0, values.astype(dtype))
     size = max(1, BLOCK_ELEMENTS // table.dim)
     for start in range(0, len(values), size):
-        block = np.asarray(values[start : start + size], dtype)
+        try:
+            with np.errstate(over="raise"):
+                block = np.asarray(values[start : start + size]).astype(dtype, copy=False)
+        except FloatingPointError:
+            raise ValueError(
+                f"Table {table.name!r}: some values are too large for {np.dtype(dtype)}. "
+                "Scale them, or use a wider dtype."
+            ) from None
         stored = jax.block_until_ready(engine.write(stored, table, start, block))
     return stored

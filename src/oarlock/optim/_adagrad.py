@@ -104,7 +104,8 @@ class FTRL(Optimizer):
         w = (clip(z, -l1, l1) - z) / ((n'^k + beta)/lr + 2*l2)
 
     `w` is recomputed from `z`, so a row's first update replaces its initial value.
-    `multiply_linear_by_lr` stores `lr*z` in place of `z`, which allows a rate of 0.
+    `multiply_linear_by_lr` stores `lr*z` in place of `z`, which allows a rate of 0. Without it,
+    a step at which a schedule gives 0 changes nothing.
     """
 
     learning_rate_power: Scalar = -0.5
@@ -140,6 +141,7 @@ class FTRL(Optimizer):
         # The stored slot is `scale * z`; these two factors give both forms one formula.
         h.scale = h.learning_rate if self.multiply_linear_by_lr else 1.0
         h.scale_over_lr = 1.0 if self.multiply_linear_by_lr else 1 / h.learning_rate
+        h.paused = jnp.isinf(h.scale_over_lr)
         return h
 
     def rule(self, w: Array, g: Array, slots: Slots, h: Hyper) -> tuple[Array, Slots]:
@@ -149,7 +151,9 @@ class FTRL(Optimizer):
         z = slots["linear"] + (h.scale * (g + 2 * h.l2_shrinkage * w) - pull)
         l1 = h.l1 * h.scale
         curvature = (after + h.beta) * h.scale_over_lr + 2 * h.l2 * h.scale
-        return (jnp.clip(z, -l1, l1) - z) / curvature - w, {"accum": n, "linear": z}
+        change, new = (jnp.clip(z, -l1, l1) - z) / curvature - w, {"accum": n, "linear": z}
+        kept = {name: jnp.where(h.paused, slots[name], new[name]) for name in new}
+        return jnp.where(h.paused, 0, change), kept
 
 
 def _power(x: Array, exponent: Array | float) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from oarlock.optim import _hyper
@@ -62,6 +63,10 @@ class Optimizer:
         for name in _BOUNDS:
             bounds = _hyper.checked_bounds(f"{kind}'s {name}", getattr(self, name))
             object.__setattr__(self, name, bounds)
+        for field in dataclasses.fields(self):
+            flag = getattr(self, field.name)
+            if field.type is bool and not isinstance(flag, bool | np.bool_):
+                raise TypeError(f"{kind}'s {field.name} must be True or False, got {flag!r}.")
 
     def slots(self) -> dict[str, Slot]:
         """The state that `rule` keeps, by name."""
@@ -80,8 +85,9 @@ class Optimizer:
 
         def make(slot: Slot) -> Any:
             def like(leaf: Array) -> Array:
-                shape = jnp.shape(leaf)[:1] if slot.per_row else None
-                return jnp.full_like(leaf, slot.initial_value, _arithmetic_dtype(leaf), shape)
+                # A sum, so that a per-row slot is sharded as the rows are.
+                model = jnp.sum(leaf, tuple(range(1, jnp.ndim(leaf)))) if slot.per_row else leaf
+                return jnp.full_like(model, slot.initial_value, _arithmetic_dtype(leaf))
 
             return jax.tree.map(like, params)
 
@@ -121,13 +127,15 @@ class Optimizer:
 
     def _dense_change(self, w: Array, g: Array, slots: Slots, h: Hyper) -> tuple[Array, Slots]:
         dtype = _arithmetic_dtype(w)
+        # A small step on float32 weights must not be rounded to a 16-bit gradient's type.
+        result = jnp.promote_types(jnp.result_type(w), jnp.result_type(g))
         w = jnp.asarray(w, dtype)
         change, slots = self._change(w, jnp.asarray(g, dtype), slots, h)
         if self.clip_weight is not None:
             change = self._clip(w + change, h) - w
         if self._has_l2:
             change += self._l2_change(w + change, slots, h.l2 * h.learning_rate)
-        return change.astype(jnp.result_type(g)), slots
+        return change.astype(result), slots
 
     # The rest is shared with the table kernels.
 

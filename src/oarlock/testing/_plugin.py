@@ -121,6 +121,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def _oarlock_case(request: pytest.FixtureRequest) -> Iterator[_Case]:
     import jax
 
+    if not hasattr(request, "param"):
+        pytest.fail("Name `backend` or `dtype` as an argument: they parametrise the test.", False)
     case: _Case = request.param
     if (problem := _problem(case.backend)) is not None:
         pytest.skip(problem)

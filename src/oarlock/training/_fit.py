@@ -68,7 +68,10 @@ def _plan(
     if config.label is None:
         raise ValueError("Name the column to predict with --label.")
     name = files[0].find(config.label)
-    uses = {files[0].find(column): use for column, use in config.columns.items()}
+    uses = {
+        next((file for file in files if column in file), files[0]).find(column): use
+        for column, use in config.columns.items()
+    }
     if name in uses:
         raise ValueError(f"{name!r} is the label, so it cannot also be set to {uses[name]!r}.")
     ignored = [column for column, use in uses.items() if use == "ignore"]

@@ -142,6 +142,7 @@ inline void ApplyRMSProp(const RowStep r, const Hyper& h) {
 inline void ApplyFTRL(const RowStep r, const Hyper& h) {
   const float scale = h.own[1], scale_over_lr = h.own[2], l1 = h.own[3] * scale;
   const float l2 = 2 * h.own[4] * scale, shrinkage = 2 * h.own[5], beta = h.own[6];
+  if (std::isinf(scale_over_lr)) return r.Add([](int64_t) { return 0.0f; });  // a rate of 0
   WithPower(h.own[0], [=](auto power) {
     r.Add([=](int64_t j) {
       const float g = r.g[j], w = r.w[j], before = power(r.slots[0][j]);
