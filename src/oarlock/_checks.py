@@ -30,3 +30,12 @@ def suggest(name: object, known: Collection[str]) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def check_divides(what: str, size: int, parts: int, way_out: str = "") -> None:
+    if size % parts:
+        nearest = [n * parts for n in (size // parts, size // parts + 1) if n]
+        raise ValueError(
+            f"{what} of {size} does not divide between {parts} devices. "
+            f"Use {' or '.join(map(str, nearest))}{way_out}."
+        )

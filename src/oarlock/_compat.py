@@ -1,5 +1,6 @@
 """Everything that is undocumented in JAX, or that differs between the supported versions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,3 +111,30 @@ _kernel_p.def_impl(_run)
 mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
 ad.primitive_jvps[_kernel_p] = _differentiate
+
+
+def coordination_client() -> Any:
+    """The key-value store that `jax.distributed.initialize` has connected to."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def coordinator_address() -> str:
+    from jax._src import distributed
+
+    return str(distributed.global_state.coordinator_address)
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Make Gloo listen on `address`, and not on whatever this machine's name resolves to."""
+    from jaxlib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=address
+    )
+
+
+def default_device() -> Any:
+    """This thread's `jax.default_device`, or None."""
+    return jax.default_device.value

@@ -62,11 +62,11 @@ def random_batches(features, steps=10):
 
 
 def portable(embedding, state, features):
-    names = {feature.table.name for feature in jax.tree.leaves(features)}
+    names = sorted({feature.table.name for feature in jax.tree.leaves(features)})
     return {name: (embedding.weights(state, name), embedding.slots(state, name)) for name in names}
 
 
-def train(features, batches, gradient=lambda v: 0.1 * jnp.cos(v), **options):
+def train(features, batches, gradient=lambda v: 0.1 * jnp.cos(v), fetch=lambda v: v, **options):
     embedding = ol.Embedding(features, **options)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -77,7 +77,7 @@ def train(features, batches, gradient=lambda v: 0.1 * jnp.cos(v), **options):
     state, outputs = embedding.init(jax.random.key(0)), []
     for batch in batches:
         state, vectors = step(state, embedding.prepare(batch))
-        outputs.append(jax.device_get(vectors))
+        outputs.append(jax.device_get(fetch(vectors)))
     return outputs, portable(embedding, state, features)
 
 

@@ -1,16 +1,18 @@
 """The `oarlock` command. Each subcommand imports what it needs, so that help is quick."""
 
+import dataclasses
 import json
 import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 import oarlock
 from oarlock._checks import printable
+from oarlock.cli._errors import UserError, as_user_error
 
 _app = typer.Typer(
     add_completion=False,
@@ -23,19 +25,34 @@ _app = typer.Typer(
 _Data = Annotated[list[Path], typer.Argument(help="CSV, TSV (gzipped too) or Parquet files.")]
 _Run = Annotated[Path, typer.Argument(help="The folder that `oarlock train` wrote.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+_Processes = Annotated[int | None, typer.Option(help="How many, on this machine or in all.")]
+_Devices = Annotated[int | None, typer.Option(help="For each process; virtual ones on a CPU.")]
+_Coordinator = Annotated[str | None, typer.Option(help="Across hosts: HOST:PORT of process 0.")]
+_Rank = Annotated[int | None, typer.Option(help="Across hosts: this one's number, from 0.")]
+_Detect = Annotated[
+    bool, typer.Option("--detect-cluster", help="Ask Slurm, Kubernetes or Cloud TPU for those.")
+]
+_Restarts = Annotated[int, typer.Option(help="How often to restart after a lost or stuck process.")]
+_StallLimit = Annotated[float, typer.Option(help="Seconds without a step that count as stuck.")]
+
+
+class _Invocation(NamedTuple):
+    arguments: list[str]
+    #: Whether a supervisor started this process.
+    is_worker: bool
 
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        _app(arguments, prog_name="oarlock", obj=sys.argv[1:] if arguments is None else arguments)
-    except OSError as error:
-        _note(
-            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
-        )
+        run(sys.argv[1:] if arguments is None else arguments, is_worker=False)
+    except UserError as error:
+        print(error, file=sys.stderr)
         sys.exit(2)
-    except ValueError as error:
-        _note(f"Error: {error}")
-        sys.exit(2)
+
+
+def run(arguments: list[str], is_worker: bool) -> None:
+    with as_user_error():
+        _app(arguments, prog_name="oarlock", obj=_Invocation(arguments, is_worker))
 
 
 def _note(text: str) -> None:
@@ -81,7 +98,7 @@ def _train(
     from oarlock.training._config import Config
     from oarlock.training._fit import fit
 
-    _check_eval_files(context.obj, data)
+    _check_eval_files(context.obj.arguments, data)
     settings = Config.load(config) if config else Config()
     columns = settings.columns | dict.fromkeys(ignore or [], "ignore")
     settings = settings.replace(
@@ -131,23 +148,50 @@ def _predict(
     print(f"Wrote {predict(run, data, out, _note):,} predictions to {out}.")
 
 
+@_app.command("launch", context_settings={"allow_interspersed_args": False})
+def _launch(
+    script: Annotated[Path, typer.Argument(help="A Python file.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="For the script.")] = None,
+    processes: _Processes = None,
+    devices: _Devices = None,
+    coordinator: _Coordinator = None,
+    rank: _Rank = None,
+    detect_cluster: _Detect = False,
+    restarts: _Restarts = 3,
+    stall_limit: _StallLimit = 600,
+) -> None:
+    """Run a script in several processes that form one JAX job."""
+    from oarlock.cli._supervisor import Layout, supervise
+
+    layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
+    if not script.is_file():
+        raise ValueError(f"There is no file {script}.")
+    raise typer.Exit(supervise(layout, [str(script), *(arguments or [])], is_script=True))
+
+
 @_app.command("devices")
 def _devices(as_json: _Json = False) -> None:
     """List the devices, and say which table kernels run on them and why."""
     import jax
 
     from oarlock.embedding.kernels import describe
+    from oarlock.parallel import System
 
-    devices = jax.devices()
+    devices, system = jax.devices(), System.from_devices()
     kernels, reason = describe(devices[0].platform)
     listed = [{"id": d.id, "platform": d.platform, "kind": d.device_kind} for d in devices]
     if as_json:
         report = {"jax": jax.__version__, "devices": listed, "kernels": kernels, "reason": reason}
-        print(json.dumps(report))
+        print(json.dumps(report | {"system": dataclasses.asdict(system)}))
         return
     print(f"oarlock {oarlock.__version__}, jax {jax.__version__}")
     for device in listed:
         print("device {platform}:{id} ({kind})".format(**device))
+    memory = (
+        "the host's" if system.memory_bytes is None else f"{system.memory_bytes / 2**30:.1f} GiB"
+    )
+    print(f"hosts: {system.num_hosts}, devices per host: {system.num_cores_per_host}")
+    print(f"memory per device: {memory}; embedding hardware: {system.embedding_feature}")
     print(f"table kernels: {kernels} ({reason})")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from oarlock._checks import check_choice, check_integer, suggest
-from oarlock.embedding import _batches, _portable
+from oarlock.embedding import _batches, _portable, _prepare
 from oarlock.embedding._bags import integers, invalid_ids
 from oarlock.embedding._engine import Engine
 from oarlock.embedding._flatten import flatten
@@ -24,6 +24,8 @@ from oarlock.embedding._state import State, advance_clock, step_seed
 from oarlock.embedding.kernels import describe
 from oarlock.embedding.sharded import Grid, ShardedEngine
 from oarlock.optim._base import next_step
+from oarlock.parallel._placing import from_local
+from oarlock.parallel._processes import connect
 
 
 class Embedding:
@@ -66,6 +68,7 @@ class Embedding:
         else:
             stacks = stack_tables(self._tables.values(), native, self._grid.strategy)
             self._engines = [ShardedEngine(stack, self._grid) for stack in stacks]
+            connect(self._grid.mesh)
         # Ids are rows of a stack, so they mean nothing to an Embedding that stacks differently.
         layout = [engine.layout() for engine in self._engines]
         self._layout = _digest(layout)
@@ -86,7 +89,7 @@ class Embedding:
         step = check_integer("step", np.asarray(step)[()], 0)
         for engine in self._engines:
             _portable.check_given(engine.stack, weights, slots)
-        first_device = self._grid and self._grid.mesh.devices.flat[0]
+        first_device = self._grid and self._grid.mesh.local_devices[0]
         with jax.default_device(first_device) if first_device else contextlib.nullcontext():
             storages = [_portable.build(engine, key, weights, slots) for engine in self._engines]
         small = (
@@ -97,15 +100,15 @@ class Embedding:
         )
         if self._grid is not None and self._grid.devices == 1:
             storages = jax.device_put(storages, self._grid.replicated)
-        return State(
-            self._layout, storages, *jax.device_put(small, self._grid and self._grid.replicated)
-        )
+        everywhere = None if self._grid is None else self._grid.replicated
+        return State(self._layout, storages, *from_local(small, everywhere))
 
     def prepare(self, inputs: Any) -> Ids:
         """Check a batch on the host, pad it, and move it to the device.
 
         Each feature takes an integer array of any shape, or `Bags`. A feature that is left out,
-        or None, is not looked up.
+        or None, is not looked up. With several processes, all call this together, each with its
+        own share of the batch.
         """
         given = self._nest.flatten("The ids", inputs)
         flats = [
@@ -115,15 +118,7 @@ class Embedding:
             raise ValueError(
                 f"prepare got no ids. Give some of the features {list(self._features)}."
             )
-        by_stack = [
-            [flat for flat in flats if flat.feature.table.name in engine.stack.first_rows]
-            for engine in self._engines
-        ]
-        entries = [e.pack(f) if f else None for e, f in zip(self._engines, by_stack, strict=True)]
-        ids = Ids._of(entries, by_stack, self._ids_layout)
-        return jax.device_put(
-            ids, self._grid and ids._placed(self._grid.by_device, self._grid.replicated)
-        )
+        return _prepare.prepare(self._engines, self._grid, flats, self._ids_layout)
 
     def lookup(self, state: State, ids: Ids) -> Any:
         """The float32 vectors of each feature in `ids`. An empty bag gives zeros."""

@@ -35,8 +35,12 @@ class Engine:
         slots = {name: slot.per_row for name, slot in stack.slots.items()}
         return stack.rows, stack.dim, kind.dtype.name, slots, kind.has_l2, stack.first_rows
 
-    def pack(self, flats: Sequence[Flat]) -> Any:
-        return _packing.pack(self.stack, flats, _packing.entry_count(flats))
+    def entry_count(self, flats: Sequence[Flat]) -> int:
+        """The least `size` that `pack` can take."""
+        return _packing.entry_count(flats)
+
+    def pack(self, flats: Sequence[Flat], size: int) -> Any:
+        return _packing.pack(self.stack, flats, size)
 
     def lookup(
         self,

@@ -1,13 +1,9 @@
 """A prepared batch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
-
-from oarlock.embedding._flatten import Flat
 
 #: A feature's name, and the shape of its vectors without `dim`.
 Member = tuple[str, tuple[int, ...]]
@@ -24,21 +20,6 @@ class Ids:
     _counts: Any
     _members: tuple[tuple[Member, ...], ...] = field(metadata={"static": True})
     _layout: str = field(metadata={"static": True})
-
-    @staticmethod
-    def _of(entries: list[Any], by_stack: Sequence[Sequence[Flat]], layout: str) -> "Ids":
-        flats = [flat for flats in by_stack for flat in flats]
-        return Ids(
-            entries,
-            {f.name: f.sequence_lengths for f in flats if f.sequence_lengths is not None},
-            np.array([(flat.invalid, flat.truncated) for flat in flats], np.int32),
-            tuple(tuple((flat.name, flat.shape) for flat in flats) for flats in by_stack),
-            layout,
-        )
-
-    def _placed(self, entries: Any, others: Any) -> "Ids":
-        """A prefix of this tree that holds shardings, for `jax.device_put`."""
-        return Ids(entries, others, others, self._members, self._layout)
 
     @property
     def sequence_lengths(self) -> dict[str, jax.Array]:

@@ -15,14 +15,16 @@ from oarlock.embedding._batches import Batch
 from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, portable, write_rows
 from oarlock.embedding._flatten import Flat
 from oarlock.embedding._initial import Initializer
+from oarlock.embedding._packing import entry_count
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Context, Kind, Segment, Storage
 from oarlock.embedding.sharded._exchange import STRATEGIES, Request, capacity_for
 from oarlock.embedding.sharded._placement import Grid, Home, Placement
-from oarlock.embedding.sharded._routing import Routed, route
+from oarlock.embedding.sharded._routing import Routed, route, split
 from oarlock.optim import SGD
 from oarlock.optim._base import by_row
+from oarlock.parallel._placing import from_local
 
 
 class ShardedEngine(Engine):
@@ -44,8 +46,11 @@ class ShardedEngine(Engine):
         placement, grid = self._placement, self._grid
         return *super().layout(), placement.strategy, placement.homes, grid.axis, grid.mesh.shape
 
-    def pack(self, flats: Sequence[Flat]) -> Routed:
-        return route(self.stack, self._placement, flats)
+    def entry_count(self, flats: Sequence[Flat]) -> int:
+        return max(1, *map(entry_count, split(flats, self._grid.local_devices)))
+
+    def pack(self, flats: Sequence[Flat], size: int) -> Routed:
+        return route(self.stack, self._placement, split(flats, self._grid.local_devices), size)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def lookup(
@@ -137,7 +142,7 @@ class ShardedEngine(Engine):
 
     def draw(self, stored: Array, table: Table, seed: Array) -> Array:
         first_row, shard, spread = self._placement.homes[table.name]
-        seed = jax.device_put(seed, self._grid.replicated)
+        seed = from_local(seed, self._grid.replicated)
         return self._draw(
             Initializer(table), spread, stored, seed, np.array([first_row, shard], np.int32)
         )

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from oarlock._checks import check_choice
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
+from oarlock.parallel._topology import by_task
 
 #: Up to this many weights, adding up a table's whole gradient is cheaper than exchanging its rows.
 _REPLICATE_UP_TO = 2**18
@@ -31,14 +32,18 @@ class Grid:
         if axis is None and (len(mesh.axis_names) == 1 or mesh.size == 1):
             axis = mesh.axis_names[0]
         check_choice("The axis to split tables along", axis, mesh.axis_names)
-        if mesh.is_multi_process:
-            raise ValueError("An Embedding's mesh must hold this process's devices only.")
+        if mesh.is_multi_process and len(by_task(list(mesh.devices.flat))) < jax.process_count():
+            raise ValueError("A mesh must have devices of every process, or of this one alone.")
         assert axis is not None
         return Grid(mesh, axis)
 
     @property
     def devices(self) -> int:
         return self.mesh.size
+
+    @property
+    def local_devices(self) -> int:
+        return len(self.mesh.local_devices)
 
     @property
     def shards(self) -> int:

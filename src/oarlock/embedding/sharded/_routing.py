@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from oarlock._checks import check_divides
 from oarlock.embedding._flatten import Flat
-from oarlock.embedding._packing import entry_count, pack
+from oarlock.embedding._packing import pack
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Entries
 from oarlock.embedding.sharded._placement import Home, Placement
@@ -25,9 +26,14 @@ class Routed(NamedTuple):
     starts: Any
 
 
-def route(stack: Stack, placement: Placement, flats: Sequence[Flat]) -> Routed:
-    shares = list(zip(*(_split(flat, placement.grid.devices) for flat in flats), strict=True))
-    size = max(1, *(entry_count(share) for share in shares))
+def split(flats: Sequence[Flat], devices: int) -> list[tuple[Flat, ...]]:
+    """Each device's share of a process's features."""
+    return list(zip(*(_split(flat, devices) for flat in flats), strict=True))
+
+
+def route(
+    stack: Stack, placement: Placement, shares: Sequence[Sequence[Flat]], size: int
+) -> Routed:
     first_rows = np.array(list(stack.first_rows.values()))
     homes = np.array([placement.homes[name] for name in stack.first_rows])
     shards = placement.grid.shards
@@ -50,12 +56,9 @@ def route(stack: Stack, placement: Placement, flats: Sequence[Flat]) -> Routed:
 
 def _split(flat: Flat, devices: int) -> list[Flat]:
     batch = flat.shape[0] if flat.shape else 1
-    if batch % devices:
-        nearest = [n * devices for n in (batch // devices, batch // devices + 1) if n]
-        raise ValueError(
-            f"Feature {flat.name!r}: a batch of {batch} does not divide between {devices} devices. "
-            f"Use {' or '.join(map(str, nearest))}, padding with empty bags if need be."
-        )
+    check_divides(
+        f"Feature {flat.name!r}: a batch", batch, devices, ", padding with empty bags if need be"
+    )
     shape = (batch // devices, *flat.shape[1:])
     bags = np.arange(devices + 1) * math.prod(shape)
     entries = bags if flat.lengths is None else np.append(0, np.cumsum(flat.lengths))[bags]

@@ -1,0 +1,21 @@
+"""Tells a user's mistake, which gets one line, from a bug, which gets a traceback."""
+
+import contextlib
+from collections.abc import Iterator
+
+from oarlock._checks import printable
+
+
+class UserError(Exception):
+    """Its text is ready for the terminal."""
+
+
+@contextlib.contextmanager
+def as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        text = str(error)
+        if isinstance(error, OSError) and error.filename:
+            text = f"{error.filename}: {error.strerror}."
+        raise UserError(printable(f"Error: {text}")) from None

@@ -1,0 +1,64 @@
+"""What the supervisor starts: joins the job, then runs a script or one of our commands."""
+
+import json
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from oarlock import cli
+from oarlock.cli._errors import UserError, as_user_error
+from oarlock.parallel import _link, _messages, initialize
+
+
+def main(settings: dict[str, Any], arguments: list[str]) -> None:
+    _link.attach(settings["link"])
+    try:
+        with as_user_error():
+            _join(settings)
+        try:
+            _run(settings["is_script"], arguments)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        _messages.wait_for_all()
+    except UserError as error:
+        _link.fail(f"{error}\n", 2)
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            _link.fail("", stop.code)
+        _link.fail(f"{stop.code}\n", 1)
+    except KeyboardInterrupt:
+        _link.fail("", 130)
+    except BaseException as error:
+        could_be_a_peers = isinstance(
+            error, _messages.ChannelClosedError | jax.errors.JaxRuntimeError
+        )
+        text = f"Process {_rank(settings)} failed:\n{traceback.format_exc()}"
+        _link.fail(text, 1, is_consequence=could_be_a_peers)
+
+
+def _join(settings: dict[str, Any]) -> None:
+    if settings["devices"] is not None:
+        jax.config.update("jax_num_cpu_devices", settings["devices"])
+    initialize(**settings["job"])
+
+
+def _run(is_script: bool, arguments: list[str]) -> None:
+    if is_script:
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).resolve().parent))
+        runpy.run_path(arguments[0], run_name="__main__")
+    else:
+        cli.run(arguments, is_worker=True)
+
+
+def _rank(settings: dict[str, Any]) -> int:
+    return jax.process_index() if settings["job"].get("rank") is None else settings["job"]["rank"]
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,35 @@
+"""Moves host arrays onto a mesh, without the collective by which `jax.device_put` checks them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, Sharding
+
+
+def automatic(mesh: Mesh | None) -> Mesh:
+    """The same devices with every axis left to the compiler. None is all devices in a row."""
+    if mesh is None:
+        return Mesh(jax.devices(), "replica")
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}.")
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def local_positions(mesh: Mesh) -> list[int]:
+    """Where this process's devices are in the flattened mesh."""
+    own = jax.process_index()
+    return [i for i, device in enumerate(mesh.devices.flat) if device.process_index == own]
+
+
+def from_local(tree: Any, sharding: Sharding | None) -> Any:
+    """Global arrays from this process's share of each; of a replicated one, that is the whole."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+
+    def place(leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+            return jax.device_put(leaf, sharding)
+        return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
+
+    return jax.tree.map(place, tree)

@@ -1,0 +1,78 @@
+import psutil
+
+from tests.processes import launch, started, wait_until, working_in
+
+
+def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
+    code = """
+    import jax, numpy as np, psutil, pytest
+    import oarlock as ol
+    from tests.embedding.test_sharded import *
+
+    rank, mesh = jax.process_index(), Mesh(jax.devices(), "model")
+    assert (jax.process_count(), jax.device_count()) == (2, 4)
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in psutil.Process().net_connections()} == {
+        "127.0.0.1"
+    }
+
+    def share(ids):
+        own = slice(rank * BATCH // 2, (rank + 1) * BATCH // 2)
+        if not isinstance(ids, ol.Bags):
+            return ids[own]
+        values = slice(ids.lengths[: own.start].sum(), ids.lengths[: own.stop].sum())
+        has_weights = ids.weights is not None and values.stop > values.start
+        weights = ids.weights[values] if has_weights else None
+        return ol.Bags(ids.values[values], ids.lengths[own], weights)
+
+    features = mixed_features(SHARDINGS, OPTIMIZERS["adagrad-l2"])
+    batches = random_batches(features, 3)
+    # One process has thousands of weighted ids, and the other none.
+    lengths = np.repeat([300, 0], BATCH // 2)
+    for batch in batches:
+        batch["rows"]["sqrtn"] = ol.Bags(np.arange(3600) % 7, lengths, np.linspace(1, 2, 3600))
+    shares = jax.tree.map(share, batches, is_leaf=lambda x: isinstance(x, ol.Bags))
+    everywhere = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
+    actual = train(features, shares, mesh=mesh, fetch=everywhere)
+    with jax.default_device(jax.local_devices()[0]):
+        assert_same(actual, train(features, batches))
+
+    embedding = ol.Embedding(ol.Feature(ol.Table("t", 5, 2), on_invalid="zero"), mesh)
+    with ol.parallel.Infeed(map(embedding.prepare, [[0, 9 * rank]] * 9), mesh) as infeed:
+        assert next(infeed).invalid_counts["t"] == 1
+    with pytest.raises(ValueError, match=r"shape \\(4,\\) in process 1, but ids of shape \\(2,\\)"):
+        embedding.prepare(np.zeros(2 + 2 * rank, int))
+    replicated = ol.parallel.replicate(lambda x: (x, ol.parallel.cross_replica_sum(x)))
+    assert replicated([[10 * rank], [1]]) == [(10 * rank, 12), (1, 12)]
+    print("done")
+    """
+    assert launch(code, "--devices=2", cwd=tmp_path) == ("done\ndone\n", "")
+
+
+def test_one_processs_error_surfaces_once_and_is_not_retried(tmp_path):
+    code = """
+    import jax, oarlock as ol
+
+    def read_my_file():
+        yield [0]
+        if jax.process_index() == 1:
+            raise KeyError("my own")
+        yield [0]
+
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    embedding = ol.Embedding(ol.Feature(ol.Table("t", 5, 2)), mesh)
+    list(ol.parallel.Infeed(map(embedding.prepare, read_my_file()), mesh))
+    """
+    _, err = launch(code, cwd=tmp_path, status=1)
+    assert err.startswith("Process 1 failed")
+    assert (err.count("Traceback"), err.count("in read_my_file")) == (1, 1)
+    assert err.endswith("KeyError: 'my own'\n")
+
+
+def test_workers_end_with_their_supervisor(tmp_path):
+    code = "import os, sys, time; open(f'{os.getpid()}.{sys.argv[1]}', 'w'); time.sleep(600)"
+    (tmp_path / "script.py").write_text(code)
+    with started("launch", "--processes", 2, "script.py", "--flag", cwd=tmp_path) as supervisor:
+        wait_until(lambda: len(list(tmp_path.glob("*.--flag"))) == 2)
+        assert len(psutil.Process(supervisor.pid).children()) == 2
+        supervisor.kill()
+        wait_until(lambda: not working_in(tmp_path), seconds=30)
