@@ -34,3 +34,11 @@ print(len(jax.devices("cpu")), "duckdb" in sys.modules)
 def test_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert run_python("\n".join([*blocks, "print('done')"])).endswith("done")
+
+
+@pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py"])
+def test_examples_learn(name, tmp_path):
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / name, tmp_path], text=True
+    )
+    assert float(output.split()[-1]) > 0.95

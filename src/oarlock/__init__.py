@@ -4,22 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oarlock import optim, parallel
+    from oarlock import optim, parallel, serving, training
     from oarlock.embedding import Bags, Embedding, Feature, Quantization, Table, lookup
+    from oarlock.training import Trainer
 
     __version__: str
 
-__all__ = ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "optim", "parallel"]
+__all__ = [
+    "Bags",
+    "Embedding",
+    "Feature",
+    "Quantization",
+    "Table",
+    "Trainer",
+    "lookup",
+    "optim",
+    "parallel",
+    "serving",
+    "training",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `oarlock --help` and the pytest plugin do not import JAX.
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("oarlock")
-    if name in ("optim", "parallel"):
+    if name in ("optim", "parallel", "serving", "training"):
         return importlib.import_module(f"oarlock.{name}")
     if name in __all__:
-        globals()[name] = getattr(importlib.import_module("oarlock.embedding"), name)
+        package = "oarlock.training" if name == "Trainer" else "oarlock.embedding"
+        globals()[name] = getattr(importlib.import_module(package), name)
         return globals()[name]
     raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
 

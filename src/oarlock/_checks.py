@@ -2,7 +2,8 @@
 
 import difflib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 
 def check_integer(what: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
@@ -39,3 +40,20 @@ def check_divides(what: str, size: int, parts: int, way_out: str = "") -> None:
             f"{what} of {size} does not divide between {parts} devices. "
             f"Use {' or '.join(map(str, nearest))}{way_out}."
         )
+
+
+def difference(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> str | None:
+    """The first setting that has changed, as "name = old, not new"."""
+    for name in {**old, **new}:
+        a, b = old.get(name), new.get(name)
+        if a != b:
+            if isinstance(a, Mapping) and isinstance(b, Mapping):
+                return difference(a, b, f"{prefix}{name}.")
+            return f"{prefix}{name} = {a!r}, not {b!r}"
+    return None
+
+
+def describe_error(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)

@@ -65,6 +65,13 @@ def is_elementwise(function: Callable[[jax.Array], jax.Array], key: jax.Array) -
     return not any(getattr(c, "size", 1) > 1 for c in closed.consts) and holds(closed.jaxpr)
 
 
+def read_arguments(function: Callable[..., Any], *args: Any) -> Any:
+    """For each leaf of `args`, whether `function` does anything with it."""
+    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    read = set(map(id, [*jaxpr.outvars, *(v for equation in jaxpr.eqns for v in equation.invars)]))
+    return jax.tree.unflatten(jax.tree.structure(args), [id(v) in read for v in jaxpr.invars])
+
+
 def by_platform(*args: Any, cpu: Callable[..., Any], portable: Callable[..., Any]) -> Any:
     """Call `cpu` where the program is lowered to run on this CPU, and `portable` elsewhere.
 

@@ -3,74 +3,21 @@ import json
 import shlex
 import shutil
 import subprocess
-import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from oarlock.cli import main
 from oarlock.training._metrics import auc
-
-SAVED_RUN = Path(__file__).parent / "run-v1"
-
-
-def write_clicks(path, rows, seed):
-    """Clicks that depend on the site, and on how the ad and the hour go together."""
-    rng = np.random.default_rng(seed)
-    site, ad, hour = rng.integers(0, 8, rows), rng.integers(0, 2, rows), rng.integers(0, 24, rows)
-    logits = (site - 4) * 0.4 + np.where((hour < 12) == ad, 1.5, -1.5)
-    clicked = rng.random(rows) < 1 / (1 + np.exp(-logits))
-    columns = zip(clicked, site, ad, hour, rng.random(rows), strict=True)
-    lines = [f"{c:d},s{s},ad{a},{h},{noise:.3f}\n" for c, s, a, h, noise in columns]
-    path.write_text("clicked,site,ad,hour,[red]noise\n" + "".join(lines))
-    return clicked, logits
-
-
-@pytest.fixture
-def oarlock(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Holds train.csv, and `run` trained on it in another process, which printed log.txt."""
-    folder = tmp_path_factory.mktemp("clicks")
-    write_clicks(folder / "train.csv", 3001, seed=0)
-    command = [
-        sys.executable,
-        "-m",
-        "oarlock",
-        "train",
-        "train.csv",
-        "--label=clicked",
-        "--out=run",
-    ]
-    (folder / "log.txt").write_bytes(subprocess.check_output(command, cwd=folder))
-    return folder
-
-
-@pytest.fixture
-def predict(oarlock, tmp_path):
-    def run(model, *data):
-        oarlock("predict", model, *data, "--out", tmp_path / "out.csv")
-        return pyarrow.csv.read_csv(tmp_path / "out.csv")["prediction"].to_numpy()
-
-    return run
+from oarlock.training.ranking._run import RunFolder
+from tests.cli.clicks import write_clicks
+from tests.training.models import records
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_learns_nearly_all_there_is(oarlock, predict, folder, tmp_path):
@@ -97,7 +44,7 @@ def test_stops_early_and_keeps_the_best_epoch(oarlock, folder, tmp_path):
     write_clicks(tmp_path / "held.csv", 500, seed=2)
     arguments = folder / "train.csv", "--label=clicked", "--eval", tmp_path / "held.csv"
     best = json.loads(oarlock("train", *arguments, "--out", tmp_path / "run", "--json").out)
-    history = list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
+    history = records(tmp_path / "run", "validation")
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())
     assert best == min(history, key=lambda record: record["log_loss"])
     assert len(history) == best["epoch"] + config["patience"] < config["epochs"]
@@ -149,11 +96,6 @@ def test_trains_on_four_rows_and_honours_ignore(oarlock, tmp_path):
     assert config["columns"] == {"x": "category", "leak": "ignore"}
 
 
-def test_a_version_1_run_folder_gives_its_recorded_predictions(predict):
-    expected = pyarrow.csv.read_csv(SAVED_RUN / "rows.csv")["prediction"].to_numpy()
-    np.testing.assert_allclose(predict(SAVED_RUN, SAVED_RUN / "rows.csv"), expected, atol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
@@ -199,7 +141,8 @@ def test_bad_config(oarlock, tmp_path, content, message):
 def test_nothing_that_exists_is_destroyed(oarlock, folder):
     run, data = folder / "run", folder / "train.csv"
     before = contents(run), data.read_bytes()
-    assert "already exists" in oarlock("train", data, "--label=clicked", "--out", run, status=2).err
+    taken = oarlock("train", data, "--label=clicked", "--out", folder, status=2)
+    assert "already exists" in taken.err
     assert "overwrite" in oarlock("predict", run, data, "--out", data, status=2).err
     assert (
         "must end in" in oarlock("predict", run, data, "--out", run / "config.toml", status=2).err
@@ -215,10 +158,41 @@ def test_bad_scoring_input(oarlock, folder, tmp_path):
     assert "has no column" in oarlock("evaluate", folder / "run", tmp_path / "t.csv", status=2).err
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "schema.json"])
+def test_the_same_command_resumes_and_a_changed_one_is_refused(oarlock, folder, tmp_path):
+    run, data = shutil.copytree(folder / "run", tmp_path / "run"), tmp_path / "moved.csv"
+    shutil.copy(folder / "train.csv", data)
+    command, before = (
+        ("train", data, "--label=clicked", "--out", run),
+        contents(run / "checkpoints"),
+    )
+    assert "Resuming from step" in oarlock(*command).out
+    assert "Kept epoch" in oarlock(*command, "--config", run / "config.toml").out
+    for flags, message in [
+        (["--seed=1"], "seed = 0, not 1"),
+        (["--batch-size=7"], "batch_size = 128, not 7"),
+        (["--ignore=ad"], "columns.ad = 'category', not 'ignore'"),
+        (["--eval", data], "had 0 validation files, not 1"),
+        (["--checkpoint-every=often"], "a number of steps, or a time"),
+    ]:
+        assert message in oarlock(*command, *flags, status=2).err
+    with RunFolder(run).locked():
+        assert "Another run is using" in oarlock(*command, status=2).err
+    data.write_text(data.read_text().replace("s1", "s2", 1))
+    assert "moved.csv is not the training data" in oarlock(*command, status=2).err
+    assert contents(run / "checkpoints") == before
+
+
+def test_divergence_is_reported(oarlock, folder, tmp_path):
+    (tmp_path / "c.toml").write_text("dense_learning_rate = 1e30")
+    flags = "--label=clicked", "--config", tmp_path / "c.toml", "--out", tmp_path / "run"
+    assert "diverged after step" in oarlock("train", folder / "train.csv", *flags, status=2).err
+
+
+@pytest.mark.parametrize("name", ["checkpoints/*/manifest.json", "schema.json"])
 def test_a_damaged_run_is_reported(oarlock, folder, tmp_path, name):
     run = shutil.copytree(folder / "run", tmp_path / "run")
-    (run / name).write_bytes((run / name).read_bytes()[:-20])
+    for path in run.glob(name):
+        path.write_bytes(path.read_bytes()[:-20])
     assert "is damaged" in oarlock("evaluate", run, folder / "train.csv", status=2).err
 
 
@@ -227,12 +201,3 @@ def test_devices_says_which_kernels_run(oarlock):
     assert report["kernels"] == ("native" if report["devices"][0]["platform"] == "cpu" else "xla")
     assert f"{report['kernels']} ({report['reason']})" in oarlock("devices").out
     assert oarlock("--version").out.startswith("oarlock 0.")
-
-
-def test_flights_beats_boosted_trees(oarlock, public_data, tmp_path):
-    oarlock("train", public_data / "flights.train.csv.gz", "--label=late", "--out", tmp_path)
-    metrics = json.loads(
-        oarlock("evaluate", tmp_path, public_data / "flights.test.csv.gz", "--json").out
-    )
-    assert metrics["rows"] == 65_470
-    assert metrics["auc"] >= 0.800

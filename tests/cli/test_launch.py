@@ -1,6 +1,10 @@
-import psutil
+import json
 
-from tests.processes import launch, started, wait_until, working_in
+import psutil
+import pytest
+
+from tests import hosts
+from tests.processes import finished, launch, run, started, wait_until, working_in
 
 
 def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
@@ -76,3 +80,32 @@ def test_workers_end_with_their_supervisor(tmp_path):
         assert len(psutil.Process(supervisor.pid).children()) == 2
         supervisor.kill()
         wait_until(lambda: not working_in(tmp_path), seconds=30)
+
+
+@pytest.mark.skipif(not hosts.are_possible(), reason="needs iproute2 and the right to use it")
+def test_two_hosts_train_as_one_process_does(oarlock, folder, tmp_path):
+    command = "train", folder / "train.csv", "--label=clicked", "--epochs=1", "--json"
+    job = "--out=run", "--processes=2", f"--coordinator={hosts.ADDRESSES[0]}:7000"
+    with (
+        hosts.two_hosts() as (first, second),
+        started(*command, *job, "--rank=0", cwd=tmp_path, prefix=first) as leader,
+        started(*command, *job, "--rank=1", cwd=tmp_path, prefix=second) as other,
+    ):
+        (out, err), quiet = finished(leader), finished(other)
+    assert ("in 2 processes" in err, quiet) == (True, ("", ""))
+    alone = json.loads(oarlock(*command, "--out", tmp_path / "alone").out)
+    assert json.loads(out) == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--processes=0"], "--processes must be between 1"),
+        (["--rank=1"], "all three of the coordinator"),
+        (["--processes=2"], "Did you mean 'clicked'?"),
+    ],
+)
+def test_a_mistake_in_a_job_is_one_line(folder, tmp_path, flags, message):
+    data = folder / "train.csv"
+    _, err = run("train", data, "--label=click", "--out=run", *flags, cwd=tmp_path, status=2)
+    assert (message in err, err.count("\n")) == (True, 1)

@@ -23,7 +23,7 @@ _app = typer.Typer(
 )
 
 _Data = Annotated[list[Path], typer.Argument(help="CSV, TSV (gzipped too) or Parquet files.")]
-_Run = Annotated[Path, typer.Argument(help="The folder that `oarlock train` wrote.")]
+_Run = Annotated[Path, typer.Argument(help="The folder that `oarlock train` or `export` wrote.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 _Processes = Annotated[int | None, typer.Option(help="How many, on this machine or in all.")]
 _Devices = Annotated[int | None, typer.Option(help="For each process; virtual ones on a CPU.")]
@@ -78,7 +78,7 @@ def _options(
 def _train(
     context: typer.Context,
     data: _Data,
-    out: Annotated[Path, typer.Option(help="A new folder for the run.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or that of a run to resume.")],
     label: Annotated[str | None, typer.Option(help="The two-valued column to predict.")] = None,
     validation: Annotated[
         list[Path] | None,
@@ -91,21 +91,55 @@ def _train(
     batch_size: Annotated[int | None, typer.Option(help="Rows per step.")] = None,
     seed: Annotated[int | None, typer.Option(help="For the split, weights and order.")] = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
+    init_from: Annotated[
+        Path | None, typer.Option(help="Start from this run's weights, adding rows for new values.")
+    ] = None,
+    checkpoint_every: Annotated[
+        str, typer.Option(metavar="STEPS", help="Or a time, such as 30s. The best is always saved.")
+    ] = "10m",
+    processes: _Processes = None,
+    devices: _Devices = None,
+    coordinator: _Coordinator = None,
+    rank: _Rank = None,
+    detect_cluster: _Detect = False,
+    restarts: _Restarts = 3,
+    stall_limit: _StallLimit = 600,
     as_json: _Json = False,
 ) -> None:
-    """Train a model that predicts a column, and keep the best one."""
-    from oarlock.cli._progress import TrainingDisplay
-    from oarlock.training._config import Config
-    from oarlock.training._fit import fit
+    """Train a model that predicts a column, and keep the best one. Run it again to resume."""
+    from oarlock.cli._supervisor import Layout, supervise
 
+    layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
     _check_eval_files(context.obj.arguments, data)
+    if layout != Layout() and not context.obj.is_worker:
+        raise typer.Exit(supervise(layout, context.obj.arguments, is_script=False))
+
+    import jax
+
+    from oarlock.cli._progress import TrainingDisplay
+    from oarlock.training._pace import Period
+    from oarlock.training.ranking._config import Config
+    from oarlock.training.ranking._fit import fit
+
+    Period.parse("--checkpoint-every", checkpoint_every)
     settings = Config.load(config) if config else Config()
     columns = settings.columns | dict.fromkeys(ignore or [], "ignore")
     settings = settings.replace(
-        label=label, epochs=epochs, batch_size=batch_size, seed=seed, columns=columns
+        label=label,
+        epochs=epochs,
+        batch_size=batch_size,
+        seed=seed,
+        columns=columns,
+        init_from=init_from and str(init_from.resolve()),
     )
-    with TrainingDisplay(out, stderr=as_json) as display:
-        best = fit(data, validation or [], out, settings, display)
+    chosen = jax.devices() if jax.process_count() > 1 else jax.devices()[: devices or 1]
+    if len(chosen) < (devices or 1) * jax.process_count():
+        raise ValueError(f"--devices is {devices}, but there are {jax.local_device_count()} here.")
+    mesh = jax.sharding.Mesh(chosen, "devices")
+    with TrainingDisplay(stderr=as_json, devices=mesh.size) as display:
+        best = fit(data, validation or [], out, settings, mesh, checkpoint_every, display)
+    if jax.process_index():
+        return
     if as_json:
         print(json.dumps(best))
         return
@@ -130,7 +164,7 @@ def _check_eval_files(arguments: list[str], data: list[Path]) -> None:
 @_app.command("evaluate")
 def _evaluate(run: _Run, data: _Data, as_json: _Json = False) -> None:
     """Measure a trained model on labelled files."""
-    from oarlock.training._scoring import evaluate
+    from oarlock.training.ranking._scoring import evaluate
 
     metrics = evaluate(run, data, _note)
     print(json.dumps(metrics) if as_json else _summary(metrics))
@@ -143,9 +177,22 @@ def _predict(
     out: Annotated[Path, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
 ) -> None:
     """Write the probability of the positive class for each row, in input order."""
-    from oarlock.training._scoring import predict
+    from oarlock.training.ranking._scoring import predict
 
     print(f"Wrote {predict(run, data, out, _note):,} predictions to {out}.")
+
+
+@_app.command("export")
+def _export(
+    run: _Run,
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    int8: Annotated[bool, typer.Option("--int8", help="Store tables in 8 bits.")] = False,
+) -> None:
+    """Write the best model without its optimizers, for serving."""
+    from oarlock.training.ranking._scoring import export
+
+    export(run, out, int8, _note)
+    print(f"Wrote {out}. In Python:\n  oarlock.serving.load({str(out)!r}).predict(rows)")
 
 
 @_app.command("launch", context_settings={"allow_interspersed_args": False})

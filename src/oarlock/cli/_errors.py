@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from oarlock._checks import printable
+from oarlock._checks import describe_error, printable
 
 
 class UserError(Exception):
@@ -15,7 +15,4 @@ def as_user_error() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        text = str(error)
-        if isinstance(error, OSError) and error.filename:
-            text = f"{error.filename}: {error.strerror}."
-        raise UserError(printable(f"Error: {text}")) from None
+        raise UserError(printable(f"Error: {describe_error(error)}")) from None

@@ -1,7 +1,6 @@
 """What `oarlock train` shows while it runs."""
 
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 from rich import box
@@ -11,19 +10,21 @@ from rich.table import Table
 
 from oarlock._checks import printable
 from oarlock.embedding.kernels import describe
-from oarlock.training._fit import Job
+from oarlock.training import Hook, Trainer
+from oarlock.training.ranking._job import Job
 
 _USES = {"both": "category + number", "ignore": "ignored"}
 
 
-class TrainingDisplay:
-    """An Observer with a live bar on a terminal, and a line for each epoch everywhere."""
+class TrainingDisplay(Hook):
+    """A live bar on a terminal, and a line for each epoch everywhere. Only process 0 shows it."""
 
-    def __init__(self, out: Path, stderr: bool) -> None:
-        self._out = out
-        self._best_epoch = 0.0
+    def __init__(self, stderr: bool, devices: int) -> None:
+        self._devices, is_quiet = devices, jax.process_index() > 0
         # Markup is off because column names are the user's text.
-        self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self._console = Console(
+            stderr=stderr, quiet=is_quiet, markup=False, emoji=False, highlight=False
+        )
         self._bar = Progress(
             BarColumn(),
             TextColumn("{task.fields[rate]:,.0f} rows/s, at least"),
@@ -33,23 +34,22 @@ class TrainingDisplay:
             transient=True,
             refresh_per_second=4,
             speed_estimate_period=10,
-            disable=not self._console.is_terminal,
+            disable=is_quiet or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, rate=0)
+        self._loops: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.stop()
-        if kind is not None and self._best_epoch:
-            self.note(f"Stopped. The model from epoch {self._best_epoch} is in {self._out}.")
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
 
-    def started(self, job: Job) -> None:
-        label, config = job.schema.label, job.config
+    def started(self, job: Job, trainer: Trainer) -> Hook:
+        self._job, label, config = job, job.schema.label, job.config
         self.note(
             f"Predicting {label.column!r} = {label.positive} ({job.training.labels.mean():.1%} of "
             f"rows), training on {len(job.training.labels):,} rows and validating on "
@@ -61,21 +61,36 @@ class TrainingDisplay:
             table.add_row(*map(printable, cells))
         self._console.print(table)
         platform = jax.default_backend()
+        where = platform if self._devices == 1 else f"{self._devices} {platform} devices"
+        if jax.process_count() > 1:
+            where += f" in {jax.process_count()} processes"
         self.note(
             f"DeepFM with dim {config.dim}, batch {config.batch_size}, l2 {config.l2:.2g}; "
-            f"{describe(platform)[0]} kernels on {platform}."
+            f"{describe(platform)[0]} kernels on {where}."
         )
+        if trainer.step:
+            self.note(f"Resuming from step {trainer.step:,}.")
+        elif config.init_from is not None:
+            self.note(f"Starting from the weights of {config.init_from}.")
         self._bar.start()
+        return self
 
-    def advanced(self, rows_done: int, rows_planned: int) -> None:
-        rate = self._bar.tasks[0].speed or 0
-        self._bar.update(self._task, completed=rows_done, total=rows_planned, rate=rate)
+    def after_loop(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        self._loops.append(record)
+        config = self._job.config
+        assert config.batch_size is not None and config.patience is not None
+        # Each improvement puts the early stop off.
+        epochs = min(config.epochs, (trainer.best or {"epoch": 1})["epoch"] + config.patience)
+        steps = epochs * -(-len(self._job.training.labels) // config.batch_size)
+        self._bar.update(self._task, completed=trainer.step, total=steps, rate=record["rows_per_s"])
 
-    def evaluated(self, record: dict[str, float], is_best: bool) -> None:
-        if is_best:
-            self._best_epoch = record["epoch"]
-        line = (
-            "epoch {epoch:3}  loss {train_loss:.4f}  validation {log_loss:.4f}  AUC {auc:.4f}  "
-            "{rows_per_s:9,} rows/s"
+    def after_validation(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        line = "epoch {epoch:3}  validation {log_loss:.4f}  AUC {auc:.4f}".format(
+            **{name: float("nan") if value is None else value for name, value in record.items()}
         )
-        self.note(line.format(**record) + ("  best" if is_best else ""))
+        if rows := sum(loop["rows"] for loop in self._loops):
+            loss = sum(loop["loss"] * loop["rows"] for loop in self._loops) / rows
+            seconds = sum(loop["rows"] / max(loop["rows_per_s"], 1) for loop in self._loops)
+            line += f"  training {loss:.4f}  {rows / seconds:9,.0f} rows/s"
+        self._loops.clear()
+        self.note(line + ("  best" if record == trainer.best else ""))

@@ -101,10 +101,10 @@ class _Worker:
         self.is_connected = bool(data)
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            before = self.said.get("progress")
+            before = self.said.get("progress"), self.said.get("work")
             self.said |= json.loads(line)
             self.heard_at = time.monotonic()
-            if before is None or self.said["progress"] != before:
+            if before[0] is None or (self.said["progress"], self.said["work"]) != before:
                 self.advanced_at = self.heard_at
 
     def where(self) -> str:

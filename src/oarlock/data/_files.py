@@ -2,9 +2,7 @@
 
 import contextlib
 import glob
-import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oarlock._checks import suggest
+from oarlock._files import replacing
+from oarlock.data._values import MISSING, PADDING, WHOLE, tidy_name
 from oarlock.data._views import matching
 
 MAX_COLUMNS = 1000
 MAX_LINE_BYTES = 2_000_000
-_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null')"
 _QUOTED = "comment = '', quote = '\"', escape = '\"'"
 # Many programs write tab-separated text without quoting, and a stray quote would then join rows.
 _UNQUOTED = "comment = '', quote = '', escape = ''"
@@ -63,7 +62,7 @@ class DataFile:
         # pandas writes, is left out.
         self._stored: dict[str, str] = {}
         for name, stored in zip(header, self._types, strict=True):
-            if (name := _tidy_name(name or "")).casefold() in self._stored:
+            if (name := tidy_name(name or "")).casefold() in self._stored:
                 raise ValueError(f"{path} has the column {name!r} twice. Rename or remove one.")
             if name:
                 self._stored[name.casefold()] = stored
@@ -111,12 +110,12 @@ class DataFile:
             )
 
     def __contains__(self, name: str) -> bool:
-        return _tidy_name(name).casefold() in self._stored
+        return tidy_name(name).casefold() in self._stored
 
     def find(self, name: str) -> str:
         """The column called `name`, in any letter case."""
         if name in self:
-            return self.columns[list(self._stored).index(_tidy_name(name).casefold())]
+            return self.columns[list(self._stored).index(tidy_name(name).casefold())]
         hint = suggest(name, self.columns)
         if not hint.startswith("Did you mean") and "delimiter" in self._parameters:
             hint += f" {_NO_TITLE}"
@@ -131,19 +130,17 @@ class DataFile:
         columns = dict(zip(names, table.columns, strict=True))
         if self._parameters.get("delimiter") == ";":
             columns = self._with_decimal_points(columns)
-        # One missing value makes pandas write every integer of a column as 12.0.
-        whole = r"^(-?\d+)\.0+$"
         return pa.table(
-            {k: pc.replace_substring_regex(v, whole, r"\1") for k, v in columns.items()}
+            {k: pc.replace_substring_regex(v, WHOLE, r"\1") for k, v in columns.items()}
         )
 
     def _tidy(self, column: str) -> str:
-        """SQL that spells a value one way, whichever program or format it was saved by."""
+        """SQL that spells a value one way, however it was saved. `_values` has a twin."""
         if column in self._refused:
             raise ValueError(f"{self.path}: column {column!r} {self._refused[column]}.")
-        text = f"nfc_normalize(trim({self._text(column)}, ' \t\u00a0'))"
+        text = f"nfc_normalize(trim({self._text(column)}, '{PADDING}'))"
         return (
-            f"CASE WHEN lower({text}) IN {_MISSING} THEN NULL "
+            f"CASE WHEN lower({text}) IN {MISSING} THEN NULL "
             f"WHEN lower({text}) IN ('true', 'false') THEN lower({text}) ELSE {text} END"
         )
 
@@ -207,25 +204,10 @@ def write_table(table: pa.Table, path: Path) -> None:
         raise ValueError(f"Cannot write {path}: {_cause(error)}") from None
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only once it is whole."""
-    partial = path.absolute().with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _connect() -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
     connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
     return connection
-
-
-def _tidy_name(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())
 
 
 def _format(path: Path) -> str | None:

@@ -1,12 +1,14 @@
 """Decides how each column is used, and encodes tables the same way ever after."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pydantic
 from numpy.typing import NDArray
 
 from oarlock.data._labels import Label
@@ -36,6 +38,29 @@ class Schema:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(view.column for view in self.views))
 
+    @functools.cached_property
+    def first_rows(self) -> NDArray[np.int64]:
+        """Where each view starts in a table that has them all, and where the last one ends."""
+        return np.cumsum([0, *(view.rows for view in self.views)])
+
+    def grown(self, table: pa.Table) -> "Schema":
+        return Schema(self.label, [view.grown(table[view.column]) for view in self.views])
+
+    def decisions(self, before: "Schema") -> list[Decision]:
+        """How it uses each column, and what it has gained since `before`."""
+        found: dict[str, dict[Use, str]] = {column: {} for column in self.columns}
+        for view, old in zip(self.views, before.views, strict=True):
+            new = f" ({view.rows - old.rows:,} new)" if view.rows > old.rows else ""
+            found[view.column][view.kind] = view.size + new
+        return [
+            Decision(column, "both" if len(own) > 1 else next(iter(own)), ", ".join(own.values()))
+            for column, own in found.items()
+        ]
+
+    def encode_lists(self, text: Mapping[str, Sequence[str | None]]) -> NDArray[np.int32]:
+        """Like `encode`, without Arrow's cost for each call."""
+        return np.array([view.encode_list(text[view.column]) for view in self.views], np.int32).T
+
     def encode(self, table: pa.Table) -> NDArray[np.int32]:
         """Ids of shape [rows, views]."""
         return np.stack([view.encode(table[view.column]) for view in self.views], axis=1)
@@ -54,6 +79,9 @@ class Schema:
         return notes
 
 
+SCHEMA = pydantic.TypeAdapter(Schema)
+
+
 def infer(table: pa.Table, label: Label, uses: Mapping[str, Use]) -> tuple[Schema, list[Decision]]:
     """Fit a view or two to each of `table`'s columns; `uses` overrides the choice by column."""
     views: list[Category | Number] = []
@@ -66,10 +94,10 @@ def infer(table: pa.Table, label: Label, uses: Mapping[str, Use]) -> tuple[Schem
         details = []
         if use in ("category", "both"):
             views.append(category := Category.fit(column, text))
-            details.append(f"{len(category.values):,} values")
+            details.append(category.size)
         if use in ("number", "both"):
             views.append(number := Number.fit(column, text))
-            details.append(f"{len(number.boundaries) + 1} buckets")
+            details.append(number.size)
             if len(strays := non_numbers(text)):
                 remark = f"{_count(strays, len(text))} are not numbers"
         if text.null_count and use != "ignore":

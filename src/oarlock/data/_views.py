@@ -1,5 +1,9 @@
 """The two ways to see a column as ids: by its values, and by the size of its numbers."""
 
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,9 +37,25 @@ class Category:
     def rows(self) -> int:
         return 1 + len(self.values)
 
+    @property
+    def size(self) -> str:
+        return f"{len(self.values):,} values"
+
     def encode(self, text: pa.ChunkedArray) -> NDArray[np.int32]:
         positions = pc.index_in(text, pa.array(self.values, text.type))
         return pc.add(positions, 1).fill_null(UNKNOWN).to_numpy().astype(np.int32)
+
+    def encode_list(self, text: Sequence[str | None]) -> Any:
+        return [self._ids.get(value, UNKNOWN) for value in text]
+
+    def grown(self, text: pa.ChunkedArray) -> "Category":
+        """With rows for new values after the old ones."""
+        new = [value for value in Category.fit(self.column, text).values if value not in self._ids]
+        return Category(self.column, self.values + new)
+
+    @functools.cached_property
+    def _ids(self) -> dict[str | None, int]:
+        return {value: row for row, value in enumerate(self.values, 1)}
 
 
 @dataclass(frozen=True)
@@ -66,11 +86,26 @@ class Number:
     def rows(self) -> int:
         return 2 + len(self.boundaries) + self.has_missing
 
+    @property
+    def size(self) -> str:
+        return f"{len(self.boundaries) + 1} buckets"
+
     def encode(self, text: pa.ChunkedArray) -> NDArray[np.int32]:
-        numbers = parse_numbers(text)
+        return self._buckets(parse_numbers(text))
+
+    def encode_list(self, text: Sequence[str | None]) -> Any:
+        is_number = re.compile(_NUMBER, re.ASCII).fullmatch
+        return self._buckets(np.array([float(x) if x and is_number(x) else np.nan for x in text]))
+
+    def grown(self, text: pa.ChunkedArray) -> "Number":
+        """The boundaries stay, since each bucket's vector has learned its range."""
+        has_missing = self.has_missing or bool(np.isnan(parse_numbers(text)).any())
+        return dataclasses.replace(self, has_missing=has_missing)
+
+    def _buckets(self, numbers: NDArray[np.float64]) -> NDArray[np.int32]:
         buckets = 1 + np.searchsorted(self.boundaries, numbers, side="right")
         missing = self.rows - 1 if self.has_missing else UNKNOWN
-        return np.where(np.isnan(numbers), missing, buckets).astype(np.int32)
+        return np.where(np.isfinite(numbers), buckets, missing).astype(np.int32)
 
 
 def parse_numbers(text: Any) -> NDArray[np.float64]:

@@ -35,6 +35,14 @@ class Engine:
         slots = {name: slot.per_row for name, slot in stack.slots.items()}
         return stack.rows, stack.dim, kind.dtype.name, slots, kind.has_l2, stack.first_rows
 
+    def shards(self) -> tuple[jax.P, int, int]:
+        """How an array of the stack is split, into how many shards, and the rows of each."""
+        return jax.P(), 1, self.stack.rows
+
+    def held(self, table: Table, shard: int) -> tuple[int, range, range]:
+        """The row at which a shard's part of a table starts, and that part's ids and columns."""
+        return self.stack.first_rows[table.name], range(table.rows), range(table.dim)
+
     def entry_count(self, flats: Sequence[Flat]) -> int:
         """The least `size` that `pack` can take."""
         return _packing.entry_count(flats)

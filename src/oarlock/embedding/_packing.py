@@ -47,7 +47,7 @@ def pack(stack: Stack, flats: Sequence[Flat], size: int) -> Entries:
         if weights is not None and flat.weights is not None:
             weights[own] = flat.weights
         if scales is not None and feature.combiner != "sum":
-            scales[own_bags] = _scales(feature.combiner, flat.lengths, flat.weights)
+            scales[own_bags] = bag_scales(feature.combiner, flat.lengths, flat.weights)
     rows[entry:] = -1
     if lengths is None:
         return Entries(rows)
@@ -55,7 +55,7 @@ def pack(stack: Stack, flats: Sequence[Flat], size: int) -> Entries:
     return Entries(rows, np.cumsum(lengths, dtype=np.int32), weights, scales)
 
 
-def _scales(combiner: str, lengths: NDArray[np.int64], weights: NDArray[Any] | None) -> Any:
+def bag_scales(combiner: str, lengths: NDArray[np.int64], weights: NDArray[Any] | None) -> Any:
     divisors = lengths.astype(np.float64)
     if weights is not None:
         terms = weights if combiner == "mean" else np.square(weights, dtype=np.float64)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 class DeepFM(eqx.Module):
@@ -16,7 +16,12 @@ class DeepFM(eqx.Module):
     biases: list[Array]
 
     def __init__(
-        self, key: Array, fields: int, dim: int, hidden: Sequence[int], base_logit: float = 0.0
+        self,
+        key: Array,
+        fields: int,
+        dim: int,
+        hidden: Sequence[int],
+        base_logit: float | Array = 0.0,
     ) -> None:
         shapes = list(pairwise([fields * dim, *hidden, 1]))
         keys = jax.random.split(key, len(shapes))
@@ -30,7 +35,7 @@ class DeepFM(eqx.Module):
         factors, linear = vectors[..., :-1], vectors[..., -1]
         # The sum over all pairs, in linear time.
         pairs = 0.5 * (factors.sum(1) ** 2 - (factors**2).sum(1)).sum(1)
-        x = factors.reshape(len(vectors), -1)
+        x = lax.collapse(factors, 1)
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
             x = jax.nn.relu(x @ weight + bias[None])
         return linear.sum(1) + pairs + (x @ self.weights[-1])[:, 0] + self.biases[-1][0]

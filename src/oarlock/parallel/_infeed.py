@@ -78,6 +78,17 @@ class Infeed:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _has_next(self) -> bool:
+        """Whether a batch is still to come, or an error in its place."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._ended)
+            return bool(self._ready or self._error)
+
+    def _look_ahead(self, prefetch: int) -> None:
+        with self._changed:
+            self._prefetch = prefetch
+            self._changed.notify_all()
+
     def _put_back(self, batches: list[Any]) -> None:
         with self._changed:
             self._ready.extendleft(reversed(batches))

@@ -17,7 +17,7 @@ _socket: socket.socket | None = None
 _sending = threading.Lock()
 _counter = itertools.count(1)
 #: What each heartbeat says. `progress` is None while nothing is being watched.
-_status: dict[str, Any] = {"progress": None, "step": None, "resumable": False}
+_status: dict[str, Any] = {"progress": None, "step": None, "work": 0, "resumable": False}
 
 
 def attach(descriptor: int) -> None:
@@ -33,6 +33,11 @@ def advanced(step: int | None = None) -> None:
         _status["progress"] = next(_counter)
         if step is not None:
             _status["step"] = step
+
+
+def busy() -> None:
+    """Call during long work that differs between processes, such as writing a checkpoint."""
+    _status["work"] += 1
 
 
 @contextlib.contextmanager

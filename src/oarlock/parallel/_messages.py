@@ -9,11 +9,12 @@ import itertools
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 
+from oarlock._checks import describe_error
 from oarlock._compat import coordination_client
 from oarlock.parallel import _link
 
@@ -21,6 +22,7 @@ from oarlock.parallel import _link
 _WAIT_MS = 24 * 3600 * 1000
 _CLOSED = b"closed"
 
+_T = TypeVar("_T")
 _local = threading.local()
 _opened: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -82,6 +84,22 @@ def gather_bytes(data: bytes) -> list[bytes]:
 def gather(value: Any) -> list[Any]:
     """Like `gather_bytes`, for what JSON can hold."""
     return [json.loads(message) for message in gather_bytes(json.dumps(value).encode())]
+
+
+def first_of(function: Callable[[], _T]) -> _T:
+    """Run `function` in process 0 alone. All get its JSON result, or its user's error."""
+    if jax.process_count() == 1:
+        return function()
+    result = error = None
+    if jax.process_index() == 0:
+        try:
+            result = function()
+        except (OSError, ValueError) as caught:
+            error = caught
+    said = gather([result, error and [isinstance(error, OSError), describe_error(error)]])[0]
+    if said[1]:
+        raise error or (OSError if said[1][0] else ValueError)(said[1][1])
+    return said[0]
 
 
 def wait_for_all() -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 
 
 def automatic(mesh: Mesh | None) -> Mesh:
@@ -33,3 +33,11 @@ def from_local(tree: Any, sharding: Sharding | None) -> Any:
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 
     return jax.tree.map(place, tree)
+
+
+def to_host(array: jax.Array) -> Any:
+    """All of an array, in every process. All must call this together."""
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        assert isinstance(array.sharding, NamedSharding)
+        array = jax.jit(lambda x: x, out_shardings=array.sharding.update(spec=jax.P()))(array)
+    return np.asarray(array)

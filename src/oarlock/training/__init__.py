@@ -1,1 +1,8 @@
-"""Trains, stores and scores the ready model."""
+"""A trainer for any JAX model, with or without tables, that survives crashes."""
+
+from oarlock.training._hooks import EarlyStopping, Hook
+from oarlock.training._metrics import BinaryMetrics, RegressionMetrics
+from oarlock.training._trainer import Trainer
+from oarlock.training._warm import WarmStart
+
+__all__ = ["BinaryMetrics", "EarlyStopping", "Hook", "RegressionMetrics", "Trainer", "WarmStart"]

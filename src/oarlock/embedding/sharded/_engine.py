@@ -46,6 +46,20 @@ class ShardedEngine(Engine):
         placement, grid = self._placement, self._grid
         return *super().layout(), placement.strategy, placement.homes, grid.axis, grid.mesh.shape
 
+    def shards(self) -> tuple[P, int, int]:
+        count = 1 if self._placement.strategy == "replicated" else self._grid.shards
+        return self._placement.spec, count, self._placement.rows
+
+    def held(self, table: Table, shard: int) -> tuple[int, range, range]:
+        first_row, first_shard, spread = self._placement.homes[table.name]
+        ids, columns = range(table.rows), range(table.dim)
+        if self._placement.strategy == "columns":
+            columns = range(shard * self.width, min((shard + 1) * self.width, table.dim))
+        elif self._placement.strategy == "rows":
+            turn = (shard - first_shard) % self._grid.shards
+            ids = ids[turn::spread] if turn < spread else range(0)
+        return first_row, ids, columns
+
     def entry_count(self, flats: Sequence[Flat]) -> int:
         return max(1, *map(entry_count, split(flats, self._grid.local_devices)))
 

@@ -18,6 +18,7 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
     format_version: int = FORMAT_VERSION
     label: str | None = None
     positive: str | None = None
+    init_from: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     epochs: PositiveInt = 100
     patience: PositiveInt | None = None
@@ -47,7 +48,7 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
     def replace(self, **changes: Any) -> Self:
         """A copy with those of `changes` that are not None."""
         given = {name: value for name, value in changes.items() if value is not None}
-        return self._checked(self.model_dump() | given, "")
+        return self._checked(self.model_dump(exclude_unset=True) | given, "")
 
     def resolved(self, rows: int) -> Self:
         """With the settings that follow from the number of training rows."""

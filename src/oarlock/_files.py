@@ -1,0 +1,33 @@
+"""Writes that leave either the whole result or nothing."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to make a file or folder at, which takes the place of `path` once it is whole."""
+    path = path.resolve()
+    partial = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        with naming(path):
+            yield partial
+            partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system's error for a failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None:
+            error.filename = str(path)
+        raise

@@ -1,0 +1,5 @@
+"""Predicts from an exported model, without its code or its optimizers."""
+
+from oarlock.serving._load import load
+
+__all__ = ["load"]

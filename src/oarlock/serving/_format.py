@@ -1,0 +1,157 @@
+"""An export's folder: a description, the weights, and the dense part as StableHLO."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from oarlock._files import replacing
+
+FORMAT_VERSION = 1
+DESCRIPTION, _WEIGHTS, _PROGRAM = "export.json", "weights.safetensors", "dense.stablehlo"
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+}
+_BLOCK_ELEMENTS = 2**22
+
+
+class Rows(NamedTuple):
+    """A table's weights: floats, or int8 with a scale for each row."""
+
+    values: NDArray[Any]
+    scales: NDArray[np.float32] | None = None
+
+    def take(self, ids: NDArray[Any]) -> NDArray[np.float32]:
+        rows = self.values[ids].astype(np.float32, copy=False)
+        return rows if self.scales is None else rows * self.scales[ids][..., None]
+
+    def as_int8(self) -> "Rows":
+        if self.scales is not None:
+            return self
+        values, scales = (
+            np.empty(self.values.shape, np.int8),
+            np.empty(len(self.values), np.float32),
+        )
+        size = max(1, _BLOCK_ELEMENTS // self.values.shape[1])
+        for own in (slice(start, start + size) for start in range(0, len(values), size)):
+            block = self.values[own].astype(np.float32)
+            scales[own] = np.maximum(np.abs(block).max(1) / 127, np.finfo(np.float32).tiny)
+            values[own] = np.rint(block / scales[own, None])
+        return Rows(values, scales)
+
+
+def lowered(function: Callable[..., Any], params: Any, example: Any) -> jax.export.Exported:
+    """`function(params, example)` for every platform, and for any number of rows in `example`."""
+    (rows,) = jax.export.symbolic_shape("rows")
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
+    return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(params, example)
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"{path} already exists and is not an empty folder. Choose another.")
+
+
+def write(
+    path: Path,
+    description: Mapping[str, Any],
+    tables: Mapping[str, Rows],
+    params: Mapping[str, NDArray[Any]],
+    program: jax.export.Exported,
+) -> None:
+    check_unused(path)
+    arrays = {name: np.asarray(x, order="C") for name, x in params.items()}
+    for name, rows in tables.items():
+        arrays[f"table/{name}/weights"] = np.ascontiguousarray(rows.values)
+        if rows.scales is not None:
+            arrays[f"table/{name}/scales"] = rows.scales
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as folder:
+        folder.mkdir()
+        head = {"format_version": FORMAT_VERSION, "jax": jax.__version__, "params": list(params)}
+        (folder / DESCRIPTION).write_text(json.dumps({**head, **description}))
+        (folder / _PROGRAM).write_bytes(program.serialize())
+        try:
+            safetensors.numpy.save_file(arrays, folder / _WEIGHTS)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}.") from None
+        # safetensors lets only the owner read, and a server seldom runs as the trainer did.
+        shutil.copymode(folder / DESCRIPTION, folder / _WEIGHTS)
+
+
+class Export:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / DESCRIPTION).is_file():
+            raise ValueError(
+                f"{path} is no export: it has no {DESCRIPTION}. Make one with `oarlock export`."
+            )
+        with self.reading():
+            self.description: dict[str, Any] = json.loads((path / DESCRIPTION).read_bytes())
+            version = self.description["format_version"]
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version!r}, and this Oarlock reads {FORMAT_VERSION}. "
+                "Upgrade Oarlock."
+            )
+        with self.reading():
+            self._arrays = _mapped(path / _WEIGHTS)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            FileNotFoundError,
+            LookupError,
+            TypeError,
+            ValueError,
+            safetensors.SafetensorError,
+        ) as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise ValueError(f"{self.path} is damaged ({cause}). Export it again.") from None
+
+    def table(self, name: str) -> Rows:
+        return Rows(self._arrays[f"table/{name}/weights"], self._arrays.get(f"table/{name}/scales"))
+
+    def params(self) -> dict[str, NDArray[Any]]:
+        return {name: self._arrays[name] for name in self.description["params"]}
+
+    def program(self) -> jax.export.Exported:
+        data = bytearray((self.path / _PROGRAM).read_bytes())
+        try:
+            program = jax.export.deserialize(data)
+            program.mlir_module()
+        except Exception as error:  # of whichever parser gives up first
+            raise ValueError(
+                f"jax {jax.__version__} cannot read {_PROGRAM}, from jax {self.description['jax']}"
+            ) from error
+        return program
+
+
+def _mapped(path: Path) -> dict[str, NDArray[Any]]:
+    # The library checks the file, but it can only copy arrays out of it.
+    with safetensors.safe_open(path, "numpy"):
+        data = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    header = json.loads(data[8:start].tobytes())
+    header.pop("__metadata__", None)
+    return {
+        name: data[start:][slice(*entry["data_offsets"])]
+        .view(jnp.dtype(_DTYPES[entry["dtype"]]))
+        .reshape(entry["shape"])
+        for name, entry in header.items()
+    }

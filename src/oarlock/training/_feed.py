@@ -1,0 +1,125 @@
+"""Turns a user's batches into ones of a single size, on the devices, alike in every process."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
+
+from oarlock.embedding import Embedding, _rows
+from oarlock.embedding._rows import IDS
+from oarlock.parallel import Infeed
+from oarlock.parallel._messages import gather, gather_bytes
+from oarlock.parallel._placing import from_local, local_positions
+
+FEEDS = ("global", "per_process", "broadcast")
+#: What the trainer adds to a batch that is a dict.
+ADDED = VECTORS, SEQUENCE_LENGTHS, IS_REAL = "vectors", "sequence_lengths", "is_real"
+
+
+class Fed(NamedTuple):
+    #: The user's batch, less its ids.
+    values: Any
+    ids: Any
+    #: False for padding, which repeats real rows so that it is as harmless as they are.
+    is_real: jax.Array
+
+
+class _Placed(Infeed):
+    def _place(self, batch: Fed) -> Fed:
+        return batch
+
+
+@dataclass(frozen=True)
+class Feeder:
+    mesh: Mesh
+    embedding: Embedding | None
+    feed: str
+    #: Each device's rows are a multiple of this.
+    multiple: int = 1
+
+    def infeed(self, batches: Iterable[Any], skip: int = 0, size: int = 0) -> Infeed:
+        """Batches of at least `size` rows, from the one after the first `skip` on."""
+        if self.feed == "broadcast" and jax.process_index():
+            batches = ()
+        return _Placed(self._placed(_after(batches, skip), size))
+
+    def own_rows(self, size: int) -> NDArray[np.intp]:
+        """Which of a batch's rows are on this process's devices."""
+        return np.arange(size).reshape(self.mesh.size, -1)[local_positions(self.mesh)].ravel()
+
+    def _placed(self, batches: Iterator[Any], size: int) -> Iterator[Fed]:
+        is_share = self.feed == "per_process"
+        by_device = NamedSharding(self.mesh, P(self.mesh.axis_names))
+        unit = self.mesh.size * self.multiple
+        for batch, rows, most in self._agreed(batches):
+            needed = most * (self.mesh.size // len(self.mesh.local_devices) if is_share else 1)
+            size = -(-max(size, needed) // unit) * unit
+            wanted = self.own_rows(size)
+            wanted = np.arange(len(wanted)) if is_share else wanted
+            if len(wanted) != rows or wanted[-1] >= rows:
+                batch = _rows.take(batch, wanted % max(rows, 1))
+            values, ids = split_ids(batch, self.embedding)
+            values, is_real = from_local((values, wanted < rows), by_device)
+            yield Fed(values, self.embedding and self.embedding.prepare(ids), is_real)
+
+    def _agreed(self, batches: Iterator[Any]) -> Iterator[tuple[Any, int, int]]:
+        """This process's batch, its real rows, and the most that any has; until all have ended."""
+        while True:
+            batch, rows = next(map(_rows.checked, batches), (None, None))
+            counts = gather(rows)
+            if all(count is None for count in counts):
+                return
+            if self.feed == "global" and len(set(counts)) > 1:
+                raise ValueError(
+                    f'With feed="global" all processes must read the same batches, but their next '
+                    f'have {counts} rows. If each reads its own share, pass feed="per_process".'
+                )
+            counts = [count or 0 for count in counts]
+            if not any(counts):
+                raise ValueError("A batch has no rows.")
+            if not all(counts):
+                # A process without rows still takes part, so it borrows one to pad with.
+                giver, is_whole = int(np.argmax(counts)), self.feed == "broadcast"
+                given = b""
+                if jax.process_index() == giver:
+                    given = _rows.to_bytes(batch if is_whole else _rows.take(batch, np.arange(1)))
+                given = gather_bytes(given)[giver]
+                if not rows:
+                    batch, rows = _rows.from_bytes(given), counts[giver] if is_whole else 0
+            yield batch, rows or 0, max(counts)
+
+
+def split_ids(batch: Any, embedding: Embedding | None) -> tuple[Any, Any]:
+    """The batch without its ids, and those."""
+    if isinstance(batch, Mapping) and (taken := [key for key in ADDED if key in batch]):
+        raise ValueError(f"The trainer sets batch[{taken[0]!r}]. Give yours another name.")
+    if embedding is None:
+        return batch, None
+    if not isinstance(batch, Mapping) or IDS not in batch:
+        raise ValueError(
+            f"With an embedding, a batch is a dict that has the features' ids under {IDS!r}."
+        )
+    return {key: value for key, value in batch.items() if key != IDS}, batch[IDS]
+
+
+def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
+    """The batches of `data`, which is a function of the epoch or the batches themselves."""
+    batches = data(epoch) if callable(data) else data
+    if isinstance(batches, Mapping | np.ndarray | jax.Array) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"The data must be an iterable of batches, got {type(batches).__name__}. "
+            "Put a single batch in a list."
+        )
+    return batches
+
+
+def _after(batches: Iterable[Any], skip: int) -> Iterator[Any]:
+    if isinstance(batches, Sequence):
+        return map(batches.__getitem__, range(skip, len(batches)))
+    return itertools.islice(batches, skip, None)

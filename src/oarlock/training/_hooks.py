@@ -1,0 +1,64 @@
+"""What attaches to a training run."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from oarlock._checks import check_integer, suggest
+from oarlock.training._state import Progress
+
+if TYPE_CHECKING:
+    from oarlock.training._trainer import Trainer
+
+
+class Hook:
+    """Override the methods that you need. They run in every process, between device loops."""
+
+    def begin(self, trainer: "Trainer") -> None:
+        pass
+
+    def after_step(self, step: int, outputs: Any) -> None:
+        """A host call: the loss function's outputs for a step's real rows, as NumPy arrays."""
+
+    def after_loop(self, trainer: "Trainer", record: dict[str, Any]) -> None:
+        """`record` is the loop's line in metrics.jsonl."""
+
+    def after_validation(self, trainer: "Trainer", record: dict[str, Any]) -> None:
+        pass
+
+    def before_save(self, step: int) -> None:
+        """Runs on the writing thread, while training goes on."""
+
+    def after_save(self, step: int, path: Path) -> None:
+        """Runs on the writing thread, once the checkpoint is whole."""
+
+    def end(self, trainer: "Trainer") -> None:
+        """After the last save, unless training ends in an error or by a signal."""
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Says which validation is the best, and stops after `patience` without a better one."""
+
+    metric: str = "loss"
+    _: KW_ONLY
+    patience: int | None = 3
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.patience is not None:
+            check_integer("patience", self.patience, 1)
+
+    def _judge(self, progress: Progress, record: dict[str, Any]) -> None:
+        if self.metric not in record:
+            raise ValueError(f"There is no metric {self.metric!r}. {suggest(self.metric, record)}")
+        value, best = record[self.metric], (progress.best or {}).get(self.metric)
+        if value is not None and (
+            best is None or (value > best if self.maximize else value < best)
+        ):
+            progress.best, progress.waited = record, 0
+        else:
+            progress.waited += 1
+
+    def _is_over(self, progress: Progress) -> bool:
+        return self.patience is not None and progress.waited >= self.patience

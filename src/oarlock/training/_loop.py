@@ -1,0 +1,239 @@
+"""One call of `Trainer.train`: device loops, and between them hooks, validation and saves."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from oarlock.parallel import Infeed, _link
+from oarlock.parallel._loops import MAX_STEPS_PER_CALL, filled, take_alike
+from oarlock.parallel._messages import gather
+from oarlock.training._feed import of_epoch
+from oarlock.training._hooks import EarlyStopping, Hook
+from oarlock.training._pace import Period
+from oarlock.training._signals import deferred_signals, exception_for
+from oarlock.training._state import raw
+from oarlock.training._steps import Report
+from oarlock.training.checkpoints import Writer
+
+if TYPE_CHECKING:
+    from oarlock.training._trainer import Trainer
+
+#: A device loop holds all of its batches at once, so large ones go in shorter runs.
+_BYTES_PER_CALL = 2**26
+
+
+class Plan(NamedTuple):
+    data: Any
+    last_step: int
+    last_epoch: int
+    validation: Any
+    validate_every: Period | None
+    early_stopping: EarlyStopping
+    hooks: Sequence[Hook]
+
+
+class Loop:
+    def __init__(self, trainer: "Trainer", plan: Plan) -> None:
+        self._trainer, self._plan, self._progress = trainer, plan, trainer._progress
+        self._host_calls = [h for h in plan.hooks if type(h).after_step is not Hook.after_step]
+        self._writer: Writer | None = None
+        self._saved, self._saved_at = dataclasses.replace(self._progress), time.monotonic()
+        #: This process may ask at any time; `_agree` makes it everyone's decision.
+        self.is_asked_to_stop = False
+        self._received: list[int] = []
+        self._signal, self._must_stop, self._save_is_due = 0, False, False
+        self._step_s = math.inf
+
+    def run(self) -> None:
+        trainer, folder = self._trainer, self._trainer._folder
+        with contextlib.ExitStack() as stack:
+            if folder is not None:
+                stack.enter_context(folder.locked())
+                stack.enter_context(folder.logging())
+                folder.rewind(self._progress)
+                self._writer = Writer(
+                    folder.checkpoints,
+                    trainer._layout.leaves,
+                    trainer._keep,
+                    trainer._layout.never_finite,
+                    before=lambda step: self._call("before_save", step),
+                    after=lambda step, path: self._call("after_save", step, path),
+                )
+                # After an error too, a save that is under way gets to finish.
+                stack.callback(self._writer.wait)
+            stack.enter_context(_link.watched(trainer.step, resumable=folder is not None))
+            self._received = stack.enter_context(deferred_signals())
+            self._call("begin", trainer)
+            self._validate()
+            while not self._is_over():
+                self._run_epoch()
+            self._save(wait=True)
+            self._agree()
+            if self._signal:
+                self._say_how_to_resume()
+                raise exception_for(self._signal)
+            self._call("end", trainer)
+
+    def _run_epoch(self) -> None:
+        trainer, plan, progress = self._trainer, self._plan, self._progress
+        batches, epoch = of_epoch(plan.data, progress.epoch), progress.epoch
+        with trainer._feeder.infeed(batches, progress.batch, progress.batch_size) as infeed:
+            if not infeed._has_next():
+                raise ValueError(
+                    f"The data has no batches in epoch {epoch}"
+                    + (
+                        f" after the {progress.batch} that this run has used."
+                        if progress.batch
+                        else "."
+                    )
+                )
+            while progress.epoch == epoch and not self._is_over():
+                record = self._run_loop(infeed)
+                if not infeed._has_next():
+                    progress.epoch, progress.batch = epoch + 1, 0
+                every = plan.validate_every
+                is_due = progress.step % every.steps == 0 if every else progress.epoch > epoch
+                progress.validation_is_due = plan.validation is not None and (
+                    is_due or progress.step == plan.last_step or progress.epoch == plan.last_epoch
+                )
+                trainer._log(record)
+                self._call("after_loop", trainer, record)
+                self._agree()
+                self._validate()
+                if self._save_is_due or progress.step % trainer._save_every.steps == 0:
+                    self._save()
+
+    def _run_loop(self, infeed: Infeed) -> dict[str, Any]:
+        """Steps until something else is due. Returns their record."""
+        trainer, progress, per_loop = self._trainer, self._progress, self._trainer._per_loop
+        periods = [trainer._save_every, self._plan.validate_every or Period()]
+        ends = [
+            self._plan.last_step - progress.step,
+            *(p.steps_left(progress.step) for p in periods),
+        ]
+        last_step = progress.step + min(per_loop.steps, *ends)
+        reports: list[Report] = []
+        start = time.monotonic()
+        while progress.step < last_step and infeed._has_next():
+            count = last_step - progress.step
+            if per_loop.seconds < math.inf:
+                fitting = (start + per_loop.seconds - time.monotonic()) / self._step_s
+                count = min(count, max(round(fitting), int(not reports)))
+            count = self._agree(count)
+            if reports and (not count or self._signal or self._must_stop):
+                break
+            reports.append(self._run_steps(infeed, count))
+        loss_sum, rows, is_finite, _ = jax.tree.map(lambda *x: np.concatenate(x), *reports)
+        counted = int(rows[is_finite].sum())
+        loss = float(loss_sum[is_finite].sum(dtype=float)) / counted if counted else None
+        record = {"loss": loss, "rows": counted, "skipped_steps": int((~is_finite).sum())}
+        record["rows_per_s"] = round(int(rows.sum()) / (time.monotonic() - start))
+        return {"split": "train", "step": progress.step, "epoch": progress.epoch + 1} | record
+
+    def _run_steps(self, infeed: Infeed, count: int) -> Report:
+        trainer, progress, start = self._trainer, self._progress, time.monotonic()
+        first = next(infeed)
+        infeed._put_back([first])
+        own_bytes = sum(x.nbytes for x in jax.tree.leaves(first)) // trainer._feeder.mesh.size
+        size = min(
+            trainer._per_loop.steps, MAX_STEPS_PER_CALL, max(1, _BYTES_PER_CALL // own_bytes)
+        )
+        infeed._look_ahead(max(size, 2))
+        batches = take_alike(infeed, min(count, size))
+        _link.advanced()
+        trainer._state, result = trainer._steps.train(
+            trainer._state, filled(batches, size), np.int32(len(batches)), bool(self._host_calls)
+        )
+        used, report = int(result[0]), jax.device_get(result[1])
+        has_failed = not (report.is_finite[used - 1] or trainer._skip_non_finite)
+        done = used - has_failed
+        progress.step, progress.batch = progress.step + done, progress.batch + done
+        progress.batch_size = len(first.is_real) if done else progress.batch_size
+        self._step_s = (time.monotonic() - start) / used
+        _link.advanced(progress.step)
+        for i in np.flatnonzero(report.is_finite[:done]) if self._host_calls else ():
+            outputs, is_real = report.outputs
+            own = jax.tree.map(lambda x: x[i][is_real[i]], outputs)  # noqa: B023
+            for hook in self._host_calls:
+                hook.after_step(progress.step - done + int(i) + 1, own)
+        if has_failed:
+            self._save(wait=True)
+            raise FloatingPointError(
+                f"Step {progress.step + 1} has a loss or gradient that is not finite, so it was "
+                "not applied. Check its batch, lower the learning rate, or pass skip_non_finite."
+            )
+        return jax.tree.map(lambda x: x[:done], report._replace(outputs=None))
+
+    def _validate(self) -> None:
+        trainer, plan, progress = self._trainer, self._plan, self._progress
+        if not progress.validation_is_due or plan.validation is None:
+            return
+
+        def is_cut_off() -> bool:
+            self._agree()
+            return bool(self._signal)
+
+        # One that a signal cuts off is still due when the run resumes.
+        if (metrics := trainer._evaluate(plan.validation, is_cut_off)) is None:
+            return
+        record = trainer._record("validation", metrics)
+        progress.validation_is_due = False
+        plan.early_stopping._judge(progress, record)
+        trainer._log(record)
+        if progress.best is record:
+            self._save()
+        self._call("after_validation", trainer, record)
+        self._agree()
+
+    def _save(self, wait: bool = False) -> None:
+        if self._writer is None:
+            return
+        trainer = self._trainer
+        if self._progress != self._saved:
+            notes = {"progress": dataclasses.asdict(self._progress), "config": trainer._config}
+            self._writer.save(trainer.step, list(map(raw, jax.tree.leaves(trainer._state))), notes)
+            self._saved = dataclasses.replace(self._progress)
+        self._saved_at, self._save_is_due = time.monotonic(), False
+        if wait:
+            self._writer.wait()
+
+    def _agree(self, count: int = 0) -> int:
+        """Make what depends on a clock or a signal the same in every process."""
+        if self._writer is not None:
+            self._writer.check()
+        is_due = time.monotonic() - self._saved_at >= self._trainer._save_every.seconds
+        own = count, max(self._received, default=0), self.is_asked_to_stop, is_due
+        count, self._signal, self._must_stop, self._save_is_due = map(
+            max, zip(*gather(own), strict=True)
+        )
+        _link.advanced()
+        return count
+
+    def _is_over(self) -> bool:
+        plan, progress = self._plan, self._progress
+        has_ended = progress.step >= plan.last_step or progress.epoch >= plan.last_epoch
+        is_stopped = self._signal or self._must_stop or plan.early_stopping._is_over(progress)
+        return bool(has_ended or is_stopped)
+
+    def _say_how_to_resume(self) -> None:
+        folder = self._trainer._folder
+        if jax.process_index() == 0:
+            how = "Nothing is saved, as the trainer has no folder."
+            if folder is not None:
+                how = f"It is saved in {folder.path}; run the same command again to resume."
+            name = signal.Signals(self._signal).name
+            print(f"Stopped by {name} at step {self._progress.step}. {how}", file=sys.stderr)
+        # The first process to leave ends the job.
+        gather(None)
+
+    def _call(self, method: str, *args: Any) -> None:
+        for hook in self._plan.hooks:
+            getattr(hook, method)(*args)

@@ -1,0 +1,108 @@
+"""All that a run must keep: arrays on the devices, and its progress on the host."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+
+from oarlock._trees import by_name
+from oarlock.embedding import Embedding, _stored
+from oarlock.parallel._placing import from_local
+from oarlock.parallel._regions import Sharded
+
+
+class TrainState(NamedTuple):
+    #: The arrays among the user's parameters.
+    params: Any
+    optimizer: Any
+    step: Any
+    key: Any
+    tables: Any = None
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    #: Whole epochs so far, and batches since.
+    epoch: int = 0
+    batch: int = 0
+    #: What batches are padded to. A step's last bits depend on it.
+    batch_size: int = 0
+    validation_is_due: bool = False
+    #: The best validation record, and the number of validations since.
+    best: dict[str, Any] | None = None
+    waited: int = 0
+
+
+def dense_state(params: Any, optimizer: Any, key: Array, replicated: NamedSharding) -> TrainState:
+    """A state without tables, in arrays of its own, since the first step consumes them."""
+    params = on_mesh(params, replicated)
+    moments = optimizer.init(eqx.filter(params, eqx.is_inexact_array))
+    return TrainState(params, *on_mesh((moments, np.int32(0), key), replicated))
+
+
+def on_mesh(tree: Any, replicated: NamedSharding) -> Any:
+    """A copy. Arrays that are sharded over the mesh stay so, and others are replicated."""
+
+    def place(leaf: Any) -> Array:
+        sharding = getattr(leaf, "sharding", None)
+        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+            if sharding.mesh.shape != replicated.mesh.shape:
+                raise ValueError(
+                    f"A parameter is on the mesh {dict(sharding.mesh.shape)}, but the trainer's "
+                    f"is {dict(replicated.mesh.shape)}. Pass mesh=."
+                )
+            return jnp.copy(jax.device_put(leaf, replicated.update(spec=sharding.spec)))
+        return from_local(np.array(leaf), replicated)
+
+    return jax.tree.map(lambda leaf: _through_key_data(place, leaf), tree)
+
+
+def raw(leaf: Any) -> Any:
+    """A random key's bits, and any other array as it is."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def cooked(values: Any, like: Any) -> Any:
+    """The reverse of `raw`."""
+    return jax.random.wrap_key_data(values, dtype=like.dtype) if _is_key(like) else values
+
+
+class Layout:
+    """Where a state's arrays are, and what a checkpoint calls them."""
+
+    def __init__(
+        self, dense: TrainState, embedding: Embedding | None, replicated: NamedSharding
+    ) -> None:
+        plain = [Sharded.plain(name, raw(x), raw(x).sharding) for name, x in by_name(dense).items()]
+        tables = embedding and _stored.describe(embedding, replicated)
+        self.leaves: list[Sharded] = plain + jax.tree.leaves(tables)
+        self.shardings = jax.tree.map(lambda x: x.sharding, dense._replace(tables=tables))
+        self._types = jax.tree.leaves(jax.eval_shape(lambda: dense)) + jax.tree.leaves(tables)
+        self.never_finite = {
+            name
+            for name, x in by_name(dense).items()
+            if eqx.is_inexact_array(x) and not _is_finite(x)
+        }
+
+    def build(self, arrays: Iterable[Array]) -> TrainState:
+        leaves = map(cooked, arrays, self._types)
+        return jax.tree.unflatten(jax.tree.structure(self.shardings), leaves)
+
+
+def _is_finite(array: Array) -> bool:
+    return all(np.isfinite(s.data).all() for s in array.addressable_shards if s.replica_id == 0)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _through_key_data(function: Callable[[Any], Array], leaf: Any) -> Array:
+    return cooked(function(raw(leaf)), leaf)

@@ -1,0 +1,336 @@
+"""Trains, evaluates, predicts and exports any JAX model."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from oarlock._checks import check_choice, check_integer, difference
+from oarlock._compat import default_device
+from oarlock.embedding import Embedding
+from oarlock.parallel import _link
+from oarlock.parallel._messages import first_of
+from oarlock.parallel._placing import automatic
+from oarlock.parallel._processes import connect
+from oarlock.training._feed import FEEDS, Feeder, of_epoch
+from oarlock.training._folder import Folder
+from oarlock.training._hooks import EarlyStopping, Hook
+from oarlock.training._loop import Loop, Plan
+from oarlock.training._metrics import Metrics
+from oarlock.training._pace import NEVER, Period
+from oarlock.training._state import Layout, Progress, TrainState, dense_state
+from oarlock.training._steps import Steps
+from oarlock.training._warm import WarmStart, warm_started
+from oarlock.training.checkpoints import Checkpoint, restore
+
+
+class Trainer:
+    """Holds a model's state, which it takes from the latest checkpoint in `folder` if there is one.
+
+    A batch is a pytree of arrays with a first axis of rows. With an embedding it is a dict, whose
+    "ids" reach your functions as "vectors" and "sequence_lengths". Short batches are padded with
+    copies of their rows, which count for nothing; a dict gets the mask as "is_real".
+
+    Args:
+        loss: `loss(params, batch, key)` gives each row's loss, or `(losses, outputs)`, or
+            `(losses, outputs, params)` to change parameters such as batch statistics. It sees all
+            replicas' rows. `key` is None in evaluation.
+        params: Any pytree. Its floating-point arrays are trained, on a copy.
+        optimizer: Anything with Optax's `init` and `update`.
+        mesh: Batches are split over all of its devices. None is the embedding's, or all devices.
+        config: JSON values that a resumed run must not have changed, besides the seed.
+        metrics: Makes an object with `update(*outputs)` and `result()`, as `BinaryMetrics` does.
+        feed: "global" if every process reads every batch, "per_process" if each reads its share
+            of any length, or "broadcast" if process 0 alone reads.
+        steps_per_loop, save_every: A number of steps, or a time such as "30s", "5m" or "1h".
+        keep: How many of the latest checkpoints stay, besides the best.
+        micro_batches: Adds up the gradients of this many parts of each batch, one at a time.
+        bfloat16: Your functions get parameters and vectors in bfloat16; the state stays float32.
+        skip_non_finite: Passes over a step that is not finite. Otherwise that is an error.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[[Any, Any, jax.Array | None], Any],
+        params: Any,
+        optimizer: Any,
+        *,
+        embedding: Embedding | None = None,
+        mesh: Mesh | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        config: Mapping[str, Any] | None = None,
+        warm_start: WarmStart | None = None,
+        metrics: Callable[[], Metrics] | None = None,
+        feed: Literal["global", "per_process", "broadcast"] = "global",
+        steps_per_loop: int | str = "1s",
+        save_every: int | str = "10m",
+        keep: int = 5,
+        micro_batches: int = 1,
+        bfloat16: bool = False,
+        skip_non_finite: bool = False,
+    ) -> None:
+        arrays, self._static = eqx.partition(params, eqx.is_array)
+        _check_parts(arrays, optimizer, embedding, metrics)
+        check_choice("feed", feed, FEEDS)
+        self._per_loop = Period.parse("steps_per_loop", steps_per_loop)
+        self._save_every = Period.parse("save_every", save_every)
+        self._keep = check_integer("keep", keep, 1)
+        self._metrics, self._skip_non_finite = metrics, skip_non_finite
+        seed = check_integer("seed", seed, 0, 2**32 - 1)
+        self._config = json.loads(json.dumps({"seed": seed, **(config or {})}, allow_nan=False))
+        self._folder = folder if folder is None or isinstance(folder, Folder) else Folder(folder)
+        self._loop: Loop | None = None
+
+        mesh = _mesh_for(mesh, embedding)
+        connect(mesh)
+        replicated = NamedSharding(mesh, P())
+        self._feeder = Feeder(
+            mesh, embedding, feed, check_integer("micro_batches", micro_batches, 1)
+        )
+        table_key, step_key = jax.random.split(jax.random.key(np.uint32(seed)))
+        self._state = dense_state(arrays, optimizer, step_key, replicated)
+        self._progress = Progress()
+        self._layout = Layout(self._state, embedding, replicated)
+        self._steps = Steps(
+            loss,
+            self._static,
+            optimizer,
+            embedding,
+            micro_batches=micro_batches,
+            bfloat16=bfloat16,
+            skip_non_finite=skip_non_finite,
+            shardings=self._layout.shardings,
+            replicated=replicated,
+        )
+        if self._folder is not None and first_of(self._folder.checkpoints.steps):
+            self.restore()
+            return
+        if warm_start is not None:
+            self._state = warm_started(warm_start, self._state, embedding, table_key)
+        elif embedding is not None:
+            self._state = self._state._replace(tables=embedding.init(table_key))
+        self._state = jax.device_put(self._state, self._layout.shardings)
+
+    @property
+    def step(self) -> int:
+        """The number of steps so far."""
+        return self._progress.step
+
+    @property
+    def params(self) -> Any:
+        """The next step consumes these arrays, so copy what you want to keep."""
+        return eqx.combine(self._state.params, self._static)
+
+    @property
+    def optimizer_state(self) -> Any:
+        return self._state.optimizer
+
+    @property
+    def tables(self) -> Any:
+        """The embedding's state, for its `weights` and `slots`."""
+        return self._state.tables
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The record of the best validation so far."""
+        return self._progress.best and dict(self._progress.best)
+
+    def train(
+        self,
+        data: Any,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        steps: int | None = None,
+        validation: Any = None,
+        validate_every: int | None = None,
+        early_stopping: EarlyStopping | None = None,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        """Train on from where the run is, and save it. SIGTERM and Ctrl-C save it and then exit.
+
+        Args:
+            data: A collection of batches, or a function from the epoch (from 0) to its batches.
+                It must give the same ones after a restart. Used batches are read and dropped
+                then, unless they are a `Sequence`.
+            epochs, max_steps: Totals for the run, so that a finished one does nothing.
+            steps: That many more. Training ends at the first limit that it reaches.
+            validation: Data to evaluate after each epoch or `validate_every` steps, and at the
+                limit. Without `early_stopping` the best is the one with the lowest loss.
+        """
+        limits = {"epochs": epochs, "max_steps": max_steps, "steps": steps}
+        last = {k: NEVER if v is None else check_integer(k, v, 0) for k, v in limits.items()}
+        if min(last.values()) == NEVER and not (early_stopping and early_stopping.patience):
+            raise ValueError("Say how long to train: give epochs, max_steps or steps.")
+        if validation is None and (early_stopping or validate_every):
+            raise ValueError("early_stopping and validate_every need validation data.")
+        if isinstance(data, Iterator) or isinstance(validation, Iterator):
+            raise TypeError(
+                "An iterator cannot start again for the next epoch, or after a restart. Pass a "
+                "list, or a function that makes one: lambda epoch: batches()."
+            )
+        if strangers := [hook for hook in hooks if not isinstance(hook, Hook)]:
+            raise TypeError(f"A hook must be an instance of a Hook subclass, got {strangers[0]!r}.")
+        every = None
+        if validate_every is not None:
+            every = Period(check_integer("validate_every", validate_every, 1))
+        last_step = min(last["max_steps"], self.step + last["steps"])
+        judge = early_stopping or EarlyStopping(patience=None)
+        plan = Plan(data, last_step, last["epochs"], validation, every, judge, hooks)
+        self._check_idle("train")
+        self._loop = Loop(self, plan)
+        try:
+            self._loop.run()
+        finally:
+            self._loop = None
+
+    def stop(self) -> None:
+        """From a hook or another thread, in any one process: have `train` save and return."""
+        if (loop := self._loop) is not None:
+            loop.is_asked_to_stop = True
+
+    def evaluate(self, data: Any, name: str | None = None) -> dict[str, Any]:
+        """`rows`, the mean `loss` and the metrics, over every row. With a `name`, it logs them."""
+        metrics = self._evaluate(data, lambda: False)
+        assert metrics is not None
+        if name is not None:
+            self._log(self._record(name, metrics))
+        return metrics
+
+    def predict(self, function: Callable[[Any, Any], Any], data: Any) -> Iterator[Any]:
+        """`function(params, batch)` for each batch that this process gives, as NumPy arrays."""
+        with self._feeder.infeed(of_epoch(data, 0)) as infeed:
+            for fed in infeed:
+                result, is_real = jax.device_get(self._steps.predict(function, self._state, fed))
+                _link.advanced()
+                rows = np.arange(len(is_real))
+                if self._feeder.feed == "per_process":
+                    rows = self._feeder.own_rows(len(is_real))
+                if len(rows := rows[is_real[rows]]):
+                    yield jax.tree.map(lambda x, rows=rows: x[rows], result)
+
+    def restore(self, step: int | Literal["latest", "best"] = "latest") -> None:
+        """Take the state from one of the folder's checkpoints."""
+        if self._folder is None:
+            raise ValueError("This trainer has no folder to restore from.")
+        self._check_idle("restore")
+
+        def read(checkpoint: Checkpoint) -> Any:
+            if change := difference(checkpoint.notes["config"], self._config):
+                raise ValueError(
+                    f"{checkpoint.path} was trained with {change}. "
+                    "Undo that, or start a new folder."
+                )
+            return restore(self._layout.leaves, checkpoint), checkpoint.notes["progress"]
+
+        arrays, progress = self._folder.checkpoints.load(step, read, warnings.warn)
+        # The devices need not have room for two states.
+        self._state = TrainState(None, None, None, None)
+        self._state, self._progress = self._layout.build(arrays), Progress(**progress)
+
+    def export(
+        self,
+        function: Callable[[Any, Any], Any],
+        example: Any,
+        out: str | os.PathLike[str],
+        *,
+        int8: bool = False,
+    ) -> None:
+        """Write `function(params, batch)` and the weights, for `oarlock.serving.load`.
+
+        `example` is a batch of any size. With `int8`, tables take about a quarter of the room.
+        """
+        from oarlock.training._export import export
+
+        export(self._steps, self._state, self._feeder.embedding, function, example, Path(out), int8)
+
+    def _evaluate(self, data: Any, is_cut_off: Callable[[], bool]) -> dict[str, Any] | None:
+        # One process measures, so that all take the same decisions on any mix of hardware.
+        metrics = self._metrics() if self._metrics and jax.process_index() == 0 else None
+        rows, loss = 0, 0.0
+        with self._feeder.infeed(of_epoch(data, 0)) as infeed:
+            for fed in infeed:
+                if is_cut_off():
+                    return None
+                result, is_real = jax.device_get(self._steps.evaluate(self._state, fed))
+                _link.advanced()
+                losses, outputs = jax.tree.map(lambda x, real=is_real: x[real], result)
+                rows, loss = rows + len(losses), loss + float(losses.sum(dtype=np.float64))
+                if metrics is not None:
+                    _update(metrics, outputs)
+        if not rows:
+            raise ValueError("The data to evaluate has no batches.")
+
+        def summary() -> dict[str, Any]:
+            values = {"loss": loss / rows, **(metrics.result() if metrics else {})}
+            # JSON has no NaN.
+            return {
+                k: None if v is None or not math.isfinite(v) else float(v)
+                for k, v in values.items()
+            }
+
+        return {"rows": rows} | first_of(summary)
+
+    def _record(self, split: str, metrics: dict[str, Any]) -> dict[str, Any]:
+        epoch = self._progress.epoch + (self._progress.batch > 0)
+        return {"split": split, "step": self.step, "epoch": epoch} | metrics
+
+    def _log(self, record: dict[str, Any]) -> None:
+        if self._folder is not None:
+            self._folder.log(record)
+
+    def _check_idle(self, method: str) -> None:
+        if self._loop is not None:
+            raise ValueError(f"{method}() cannot be called during train(). A hook can call stop().")
+
+
+def _update(metrics: Metrics, outputs: Any) -> None:
+    if outputs is None:
+        raise ValueError("For metrics, the loss function must return (losses, outputs).")
+    if isinstance(outputs, Mapping):
+        metrics.update(**outputs)
+    else:
+        metrics.update(*(outputs if isinstance(outputs, tuple | list) else [outputs]))
+
+
+def _check_parts(arrays: Any, optimizer: Any, embedding: object, metrics: object) -> None:
+    if not all(hasattr(optimizer, name) for name in ("init", "update")):
+        raise TypeError(f"optimizer needs Optax's init and update, got {optimizer!r}.")
+    if not isinstance(embedding, Embedding | None):
+        raise TypeError(f"embedding must be an oarlock.Embedding, got {type(embedding).__name__}.")
+    if metrics is not None and not callable(metrics):
+        raise TypeError(
+            "metrics must make a new object for each evaluation. Pass the class itself."
+        )
+    if embedding is None and not any(map(eqx.is_inexact_array, jax.tree.leaves(arrays))):
+        raise ValueError("params has no floating-point array to train. Python numbers stay fixed.")
+
+
+def _mesh_for(mesh: Mesh | None, embedding: Embedding | None) -> Mesh:
+    if embedding is None:
+        return automatic(mesh)
+    if embedding._grid is None:
+        device = default_device()
+        own = Mesh(
+            [device if isinstance(device, jax.Device) else jax.local_devices()[0]], "replica"
+        )
+    else:
+        own = embedding._grid.mesh
+    if own != automatic(own):
+        raise ValueError(
+            "A trainer leaves sharding to the compiler, but the embedding's mesh has explicit "
+            "axes, as jax.make_mesh gives. Make it with jax.sharding.Mesh(devices, names)."
+        )
+    if (mesh is not None and mesh != own) or (jax.process_count() > 1 and not own.is_multi_process):
+        raise ValueError("Give the Embedding the mesh to train on, with every process's devices.")
+    return own

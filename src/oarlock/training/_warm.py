@@ -1,0 +1,147 @@
+"""Initial values from another run."""
+
+import os
+import re
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock._checks import suggest
+from oarlock._trees import by_name
+from oarlock.embedding import Embedding, _stored
+from oarlock.parallel._placing import to_host
+from oarlock.training._state import TrainState, cooked, raw
+from oarlock.training.checkpoints import Checkpoint, Series
+
+Vocabulary = Sequence[Hashable]
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Where a new run's parameters and tables come from. Its own checkpoints come first.
+
+    Names are paths, such as "params/layers/0/weight", and "table/NAME" for a table.
+
+    Attributes:
+        source: A run's folder, for its best checkpoint or else its latest; or one checkpoint.
+        pattern: A regular expression. Names in which it is not found start afresh.
+        renamed: From a name here to the name in `source`.
+        vocabularies: By name, the (old, new) values that the first rows stand for. A value keeps
+            its row's contents, a new one starts afresh, and rows after the values, such as those
+            for unknown ones, move up or down with the end of the list. Without one, a table may
+            have grown at its end.
+        with_optimizer_state: Also take the tables' slots, and the names under "optimizer/".
+    """
+
+    source: str | os.PathLike[str]
+    pattern: str = ""
+    _: KW_ONLY
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    vocabularies: Mapping[str, tuple[Vocabulary, Vocabulary]] = field(default_factory=dict)
+    with_optimizer_state: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern)
+        except re.error as error:
+            raise ValueError(f"{self.pattern!r} is no regular expression: {error}.") from None
+
+
+def warm_started(
+    start: WarmStart, dense: TrainState, embedding: Embedding | None, key: jax.Array
+) -> TrainState:
+    leaves = by_name(dense)
+    groups = ("params", "optimizer") if start.with_optimizer_state else ("params",)
+    tables = {f"table/{name}": name for name in (embedding._tables if embedding else ())}
+    known = [*(name for name in leaves if name.split("/")[0] in groups), *tables]
+    chosen = [name for name in known if re.search(start.pattern, name)]
+    if not chosen:
+        raise ValueError(f"No name has the pattern {start.pattern!r}. {suggest('', known)}")
+    for name in (*start.renamed, *start.vocabularies):
+        if name not in chosen:
+            raise ValueError(f"{name!r} is not among the names to load. {suggest(name, chosen)}")
+    saved = _read(start, chosen, tables)
+
+    for name in (name for name in chosen if name not in tables):
+        fresh = raw(leaves[name])
+        values = _fitted(start, name, saved[start.renamed.get(name, name)], to_host(fresh))
+        placed = jax.make_array_from_callback(fresh.shape, fresh.sharding, values.__getitem__)
+        leaves[name] = cooked(placed, leaves[name])
+    state = jax.tree.unflatten(jax.tree.structure(dense), leaves.values())
+    if embedding is None:
+        return state
+
+    weights, slots = {}, {}
+    fresh = embedding.init(key) if tables.keys() & start.vocabularies.keys() else None
+    for name, table in ((name, tables[name]) for name in chosen if name in tables):
+        old = start.renamed.get(name, name)
+        weights[table] = _stored.settled_weights(old.removeprefix("table/"), saved.get)
+        slots[table] = _under(f"{old}/slots/", saved) if start.with_optimizer_state else {}
+        if name in start.vocabularies:
+            assert fresh is not None
+            weights[table] = _fitted(start, name, weights[table], embedding.weights(fresh, table))
+            for slot, values in embedding.slots(fresh, table).items() if slots[table] else ():
+                if slot in slots[table]:
+                    slots[table][slot] = _fitted(start, name, slots[table][slot], values)
+    del fresh
+    step = saved.get(_stored.STEP, 0) if start.with_optimizer_state else 0
+    return state._replace(tables=embedding.init(key, weights=weights, slots=slots, step=int(step)))
+
+
+def _read(start: WarmStart, chosen: list[str], tables: Mapping[str, str]) -> dict[str, Any]:
+    def read(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
+        stored = checkpoint.arrays
+        wanted = {_stored.STEP} & stored.keys()
+        for name in chosen:
+            old = start.renamed.get(name, name)
+            if (f"{old}/weights" if name in tables else old) not in stored:
+                known = [re.sub("^(table/.*)/weights$", r"\1", name) for name in stored]
+                raise ValueError(
+                    f"{checkpoint.path} has no {old!r}. {suggest(old, known)} "
+                    "Rename it, or narrow the pattern."
+                )
+            parts = re.escape(old) + (
+                "/(weights|stamps|clock|slots/[^/]*)" if name in tables else ""
+            )
+            wanted |= set(filter(re.compile(parts).fullmatch, stored))
+        return checkpoint.read(wanted)
+
+    source = Path(start.source)
+    if source.name.isdecimal() and source.parent.name == "checkpoints":
+        return Series(source.parent.parent).load(int(source.name), read, warnings.warn)
+    return Series(source).load("best", read, warnings.warn)
+
+
+def _fitted(start: WarmStart, name: str, old: NDArray[Any], fresh: Any) -> NDArray[Any]:
+    fresh = np.array(fresh)
+    is_mapped = name in start.vocabularies
+    if old.shape[is_mapped:] != fresh.shape[is_mapped:]:
+        raise ValueError(
+            f"{name!r} has shape {old.shape} in {start.source}, but {fresh.shape} now. "
+            "Give its vocabularies, or narrow the pattern."
+        )
+    if not is_mapped:
+        return old.astype(fresh.dtype)
+    old_values, new_values = start.vocabularies[name]
+    if len(old_values) > len(old) or len(new_values) > len(fresh):
+        raise ValueError(
+            f"{name!r} had {len(old)} rows and has {len(fresh)}, too few for vocabularies of "
+            f"{len(old_values)} and {len(new_values)} values."
+        )
+    old_rows = {value: row for row, value in enumerate(old_values)}
+    rows = np.fromiter((old_rows.get(value, -1) for value in new_values), int, len(new_values))
+    fresh[: len(rows)][rows >= 0] = old[rows[rows >= 0]]
+    # With another number of them, unknown values would hash to other rows.
+    if len(old) - len(old_values) == len(fresh) - len(rows):
+        fresh[len(rows) :] = old[len(old_values) :]
+    return fresh
+
+
+def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

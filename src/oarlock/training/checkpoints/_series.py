@@ -1,0 +1,110 @@
+"""A run's checkpoints: a folder for each step, which gets its name only once it is whole."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from oarlock._checks import check_integer
+from oarlock.parallel._messages import first_of, gather
+from oarlock.training.checkpoints._format import Checkpoint, DamagedError
+
+_T = TypeVar("_T")
+
+
+class Series:
+    def __init__(self, run: Path) -> None:
+        self.path = run / "checkpoints"
+        #: The steps that `load` has had to pass over.
+        self.damaged: set[int] = set()
+
+    def steps(self) -> list[int]:
+        names = (path.name for path in self.path.glob("*"))
+        found = {int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name)}
+        return sorted(found - self.damaged)
+
+    def at(self, step: int) -> Path:
+        return self.path / str(step)
+
+    def partial(self, step: int) -> Path:
+        return self.path / f"{step}.partial"
+
+    def load(
+        self,
+        which: int | Literal["latest", "best"],
+        read: Callable[[Checkpoint], _T],
+        warn: Callable[[str], None],
+    ) -> _T:
+        """`read` of a checkpoint, in every process. For a damaged one, the one before stands in."""
+        steps = first_of(self.steps)
+        if which not in ("latest", "best"):
+            if check_integer('A step, unless it is "latest" or "best",', which, 0) not in steps:
+                raise ValueError(f"{self.path} has no step {which}. It has {steps or 'none'}.")
+            steps = [which]
+        if not steps:
+            raise ValueError(f"There is no checkpoint in {self.path}.")
+        found: list[str] = []
+        latest = steps[-1]
+        while True:
+            step, damage = latest, None
+            try:
+                checkpoint = Checkpoint(self.at(step))
+                if which == "best" and (best := _best_step(checkpoint)) in steps:
+                    step, checkpoint = best, Checkpoint(self.at(best))
+                result = read(checkpoint)
+            except DamagedError as error:
+                damage = str(error)
+            # Each process reads other pieces, so one may find what the others do not.
+            if not (damage := next(filter(None, gather(damage)), None)):
+                if found:
+                    warn(f"{' '.join(found)} Using step {step} instead.")
+                return result
+            found.append(damage)
+            steps.remove(step)
+            if not steps:
+                raise DamagedError(
+                    f"{found[0]} No other can take its place. Restore it, or start a new folder."
+                )
+            self.damaged.add(step)
+            latest = max((earlier for earlier in steps if earlier < step), default=steps[0])
+
+    def tidy(self, step: int) -> None:
+        """Make way for training on from `step`."""
+        if later := [saved for saved in self.steps() if saved > step]:
+            raise ValueError(
+                f"This trainer is at step {step}, but {self.path} has step {later[-1]}. Call "
+                "restore() to go on from there, or start a new folder with a WarmStart."
+            )
+        for damaged in self.damaged:
+            names = (f"{damaged}.damaged{'-again' * n}" for n in itertools.count())
+            self.at(damaged).rename(
+                next(p for p in map(self.path.joinpath, names) if not p.exists())
+            )
+        for leftover in self.path.glob("[0-9]*.partial"):
+            shutil.rmtree(leftover)
+
+    def commit(self, step: int, keep: int) -> None:
+        """Name a finished checkpoint, and then drop all but the last `keep` and their best."""
+        self.partial(step).rename(self.at(step))
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        steps = self.steps()
+        dropped = set(steps[:-keep])
+        # Whichever a run has to fall back on, the one that was best at that time is still there.
+        for kept in steps[-keep:] if dropped else ():
+            with contextlib.suppress(DamagedError):
+                dropped -= {_best_step(Checkpoint(self.at(kept)))}
+        for old in dropped:
+            shutil.rmtree(self.at(old).rename(self.partial(old)))
+
+
+def _best_step(checkpoint: Checkpoint) -> int | None:
+    best = checkpoint.notes["progress"]["best"]
+    return best and best["step"]

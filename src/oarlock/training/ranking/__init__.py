@@ -1,0 +1,1 @@
+"""Trains, stores and scores the ready ranking model."""

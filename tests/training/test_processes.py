@@ -1,0 +1,58 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.embedding import _rows
+from oarlock.training import BinaryMetrics
+from tests.processes import launch
+from tests.training.models import assert_close, assert_equal, click_batches, clicks, contents
+
+
+def test_two_processes_with_any_feed_equal_one_and_share_its_checkpoints(tmp_path):
+    code = """
+    import pickle, pytest
+    from oarlock.embedding._rows import checked, take
+    from oarlock.training import BinaryMetrics
+    from tests.training.models import *
+
+    rank, mesh, results = jax.process_index(), Mesh(jax.devices(), "x"), {}
+    batches = click_batches([8, 4, 4])
+    # 12 rows and 4, in batches of 4.
+    shares = [take(checked(batches[0])[0], np.arange(4) + 4 * rank), *([] if rank else batches[1:])]
+    logits = lambda params, batch: batch["vectors"]["item"] @ params["w"]
+    feeds = {"global": batches, "broadcast": [] if rank else batches, "per_process": shares}
+    for feed, data in feeds.items():
+        options = {"feed": feed, "folder": feed, "metrics": BinaryMetrics}
+        trainer, embedding = clicks(mesh, sharding="rows", **options)
+        trainer.train(data, epochs=2)
+        results[feed] = contents(trainer, embedding), trainer.evaluate(data)
+    results["12 and 0"] = trainer.evaluate([] if rank else shares)
+    results["own"] = list(trainer.predict(logits, shares))
+    results["restored"] = contents(*clicks(mesh, sharding="columns", folder="alone"))
+    trainer.export(logits, batches[0], "export")
+    with pytest.raises(ValueError, match='feed="per_process"'):
+        clicks(mesh)[0].evaluate(click_batches([2 + rank]))
+    pickle.dump(results, open(f"{rank}.pickle", "wb"))
+    """
+    batches = click_batches([8, 4, 4])
+    alone, embedding = clicks(folder=tmp_path / "alone", metrics=BinaryMetrics)
+    alone.train(batches, epochs=2)
+    assert launch(code, cwd=tmp_path) == ("", "")
+
+    predictions = [ol.serving.load(tmp_path / "export").predict(batch) for batch in batches]
+    own = [[predictions[0][:4], *predictions[1:]], [predictions[0][4:]]]
+    for rank in range(2):
+        results = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
+        for feed in ("global", "broadcast", "per_process"):
+            assert_close(results[feed][0], contents(alone, embedding))
+            assert results[feed][1] == pytest.approx(alone.evaluate(batches), 1e-5)
+        assert (results[feed][1]["rows"], results["12 and 0"]["rows"]) == (16, 12)
+        first_rows = _rows.take(_rows.checked(batches[0])[0], np.arange(4))
+        assert results["12 and 0"] == pytest.approx(
+            alone.evaluate([first_rows, *batches[1:]]), 1e-5
+        )
+        assert_close(results["own"], own[rank])
+        assert_equal(results["restored"], contents(alone, embedding))
+    assert_equal(contents(*clicks(folder=tmp_path / feed)), results[feed][0])
