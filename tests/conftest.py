@@ -10,6 +10,8 @@ from oarlock.embedding.kernels import _library
 
 pytest_plugins = ["pytester"]
 
+# Tests spend most of their time compiling. This skips LLVM's passes, and none of XLA's own.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
     "seeded",

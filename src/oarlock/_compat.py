@@ -1,7 +1,8 @@
 """Everything that is undocumented in JAX, or that differs between the supported versions."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -145,3 +146,15 @@ def bind_cpu_collectives(address: str) -> None:
 def default_device() -> Any:
     """This thread's `jax.default_device`, or None."""
     return jax.default_device.value
+
+
+@contextlib.contextmanager
+def without_source_locations() -> Iterator[None]:
+    """Programs that are lowered meanwhile do not name the files that they were traced from."""
+    name = "jax_traceback_in_locations_limit"
+    before = jax.config.values[name]
+    jax.config.update(name, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)

@@ -53,7 +53,7 @@ def test_bad_rows_are_named(export):
         ({"sites": "s1"} | dict(list(row.items())[1:]), "Did you mean 'sites'"),
         (row | {"site": ["a", "b"]}, "single value, and others are lists"),
         ({k: [v] for k, v in row.items()} | {"ad": [1, 2]}, "differ in length"),
-        ([row | {"ad": {}}], "'ad' holds dict"),
+        ([row | {"ad": {}}], "'ad' holds struct"),
         ("train.csv", "must be a dict, a list of dicts or a table"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -36,5 +36,8 @@ def test_serving_spells_and_encodes_values_as_training_does(tmp_path):
         trained = DataFile(tmp_path / "t.parquet").read(["x"])["x"]
         served = as_text(table, ["x"])["x"]
         assert served == trained.to_pylist()
-        for view in (Category("x", served[::2]), Number("x", [0.1, 4, 1000], True)):
+        for view in (
+            Category("x", [*dict.fromkeys(served[::2])]),
+            Number("x", [0.1, 4, 1000], True),
+        ):
             assert list(view.encode_list(served)) == view.encode(trained).tolist()

@@ -68,6 +68,7 @@ def test_an_export_predicts_as_its_trainer_does_for_any_batch_size(exported):
     assert not model._tables["plain"].values.flags.owndata
     program = jax.export.deserialize(bytearray((folder / "float/dense.stablehlo").read_bytes()))
     assert {"cpu", "cuda", "tpu"} <= set(program.platforms)
+    assert b".py" not in program.mlir_module_serialized
 
 
 def test_int8_rows_are_within_half_a_level(exported):

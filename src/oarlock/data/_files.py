@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from oarlock._checks import suggest
 from oarlock._files import replacing
-from oarlock.data._values import MISSING, PADDING, WHOLE, tidy_name
+from oarlock.data._values import MISSING, PADDING, WHOLE, connect, tidy_name
 from oarlock.data._views import matching
 
 MAX_COLUMNS = 1000
@@ -171,7 +171,7 @@ class DataFile:
     @contextlib.contextmanager
     def _connect(self) -> Iterator[duckdb.DuckDBPyConnection]:
         try:
-            with _connect() as connection:
+            with connect() as connection:
                 yield connection
         except (duckdb.Error, UnicodeDecodeError) as error:
             cause = _cause(error)
@@ -194,7 +194,7 @@ def check_destination(path: Path) -> None:
 def write_table(table: pa.Table, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with replacing(path) as partial, _connect() as connection:
+        with replacing(path) as partial, connect() as connection:
             relation = connection.from_arrow(table)
             if _format(path) == "parquet":
                 relation.write_parquet(str(partial))
@@ -202,12 +202,6 @@ def write_table(table: pa.Table, path: Path) -> None:
                 relation.write_csv(str(partial), sep="\t" if _format(path) == "tsv" else ",")
     except duckdb.Error as error:
         raise ValueError(f"Cannot write {path}: {_cause(error)}") from None
-
-
-def _connect() -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-    return connection
 
 
 def _format(path: Path) -> str | None:

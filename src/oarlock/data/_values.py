@@ -1,10 +1,9 @@
-"""Spells Python values as `DataFile` would read them, for rows that are too few to ask DuckDB."""
+"""Spells Python values as `DataFile` would read them, without the cost of a query for each row."""
 
-import datetime
+import functools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,11 @@ PADDING = " \t\u00a0"
 #: One missing value makes pandas write every integer of a column as 12.0.
 WHOLE = r"^(-?\d+)\.0+$"
 _WHOLE = re.compile(WHOLE, re.ASCII)
+_PLAIN = str | int | float | np.integer | np.bool_ | None
+_PLAIN_IN_ARROW = [
+    getattr(pa.types, f"is_{kind}")
+    for kind in ("string", "large_string", "string_view", "integer", "float64", "boolean", "null")
+]
 
 
 def as_text(rows: Any, columns: Sequence[str]) -> dict[str, list[str | None]]:
@@ -47,7 +51,7 @@ def as_text(rows: Any, columns: Sequence[str]) -> dict[str, list[str | None]]:
                 f"The rows have no column {column!r}. {suggest(column, list(map(str, given)))} "
                 "Give None for a missing value."
             )
-        text[column] = [_spelled(column, value) for value in _items(values)]
+        text[column] = list(map(_spelled, _items(column, values)))
     if len({len(values) for values in text.values()}) > 1:
         raise ValueError(f"The columns differ in length: { {k: len(v) for k, v in text.items()} }.")
     return text
@@ -62,33 +66,27 @@ def _is_column(value: object) -> bool:
     return is_list and getattr(value, "ndim", 1) > 0
 
 
-def _items(values: Any) -> Any:
-    if isinstance(values, list | tuple):
+def _items(column: str, values: Any) -> Sequence[Any]:
+    """Plain values. Dates, decimals and float32 come as DuckDB's text, which is all its own."""
+    if isinstance(values, list | tuple) and all(isinstance(value, _PLAIN) for value in values):
         return values
-    values = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
-    # As a Python float, a float32 would gain digits.
-    is_narrow = pa.types.is_float32(values.type)
-    return values.to_numpy(zero_copy_only=False) if is_narrow else values.to_pylist()
+    try:
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
+            values = pa.array(values, from_pandas=True)
+    except pa.ArrowException as error:
+        raise TypeError(f"Column {column!r} mixes kinds of values: {error}.") from None
+    kind = values.type
+    if pa.types.is_nested(kind):
+        raise TypeError(f"Column {column!r} holds {kind}, and a cell must be a single value.")
+    if not any(is_plain(kind) for is_plain in _PLAIN_IN_ARROW):
+        with _database().cursor() as cursor:
+            text = cursor.from_arrow(pa.table({"x": values})).select("x::VARCHAR")
+            values = text.to_arrow_table()[0]
+    return values.to_pylist()
 
 
-def _spelled(column: str, value: object) -> str | None:
-    if isinstance(value, str):
-        text = unicodedata.normalize("NFC", value.strip(PADDING))
-    elif isinstance(value, float | np.floating):
-        # NumPy's own repr turns to exponents sooner for a float32.
-        text = repr(float(str(value)))
-    elif isinstance(value, int | np.integer | np.bool_ | datetime.date | datetime.time):
-        text = (
-            _moment(value) if isinstance(value, datetime.datetime | datetime.time) else str(value)
-        )
-    elif isinstance(value, Decimal):
-        text = f"{value:f}"
-    elif value is None or type(value).__name__ == "NAType":
-        return None
-    else:
-        raise TypeError(
-            f"Column {column!r} holds {type(value).__name__}, not one text, number or date."
-        )
+def _spelled(value: object) -> str | None:
+    text = unicodedata.normalize("NFC", str("" if value is None else value).strip(PADDING))
     if (lower := text.lower()) in MISSING:
         return None
     if lower in ("true", "false"):
@@ -96,10 +94,12 @@ def _spelled(column: str, value: object) -> str | None:
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
-def _moment(value: datetime.datetime | datetime.time) -> str:
-    if value != value:  # pandas' NaT
-        return ""
-    zone = ""
-    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        value, zone = value.astimezone(datetime.UTC).replace(tzinfo=None), "+00"
-    return re.sub(r"(\.\d*?)0+$", r"\1", str(value)) + zone
+def connect() -> Any:
+    import duckdb
+
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    connection.execute("SET enable_progress_bar = false; SET GLOBAL TimeZone = 'UTC'")
+    return connection
+
+
+_database = functools.cache(connect)

@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from oarlock._compat import without_source_locations
 from oarlock._files import replacing
 
 FORMAT_VERSION = 1
@@ -57,7 +58,8 @@ def lowered(function: Callable[..., Any], params: Any, example: Any) -> jax.expo
     (rows,) = jax.export.symbolic_shape("rows")
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
-    return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(params, example)
+    with without_source_locations():
+        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(params, example)
 
 
 def check_unused(path: Path) -> None:
