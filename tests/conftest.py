@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 from pathlib import Path
 
@@ -11,7 +12,11 @@ from oarlock.embedding.kernels import _library
 pytest_plugins = ["pytester"]
 
 # Tests spend most of their time compiling. This skips LLVM's passes, and none of XLA's own.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
+)
+gc.set_threshold(100_000)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
     "seeded",
