@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet -c constraints.txt
 KERNEL_SOURCES := CMakeLists.txt $(wildcard src/oarlock/embedding/kernels/cpu/*)
 
-.PHONY: install demo test lint format sanitize benchmark
+.PHONY: install demo test lint format sanitize benchmark tpu-compile
 
 install: $(VENV)/.oarlock
 
@@ -55,3 +55,8 @@ sanitize: install $(VENV)/.tools
 
 benchmark: install .venv-peer/.installed
 	$(BIN)/python benchmarks/against_fbgemm.py .venv-peer/bin/python
+
+# The compiler needs no TPU. It gets no network either, since it would ask a cloud's metadata server.
+tpu-compile: install
+	$(PIP) --no-deps --upgrade --target build/libtpu "libtpu==0.0.42.*"
+	PYTHONPATH=build/libtpu unshare --map-root-user --net $(BIN)/python benchmarks/for_tpu.py

@@ -44,7 +44,9 @@ def serve(folder: Path, name: str, *flags: str) -> None:
     run("export", "seed 0", "--out", name, *flags, cwd=folder)
     model, table = ol.serving.load(folder / name), pyarrow.csv.read_csv(TEST)
     times = []
-    for row in table.cast(pyarrow.schema((c, "string") for c in table.column_names))[:3000].to_pylist():
+    for row in table.cast(pyarrow.schema((c, "string") for c in table.column_names))[
+        :3000
+    ].to_pylist():
         start = time.perf_counter()
         model.predict(row)
         times.append(time.perf_counter() - start)

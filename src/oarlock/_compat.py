@@ -158,3 +158,9 @@ def without_source_locations() -> Iterator[None]:
         yield
     finally:
         jax.config.update(name, before)
+
+
+def first_device() -> Any:
+    """Where this thread's new arrays go."""
+    device = default_device()
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from oarlock._compat import first_device
 from oarlock.embedding import _packing, kernels
 from oarlock.embedding._batches import Batch, join
 from oarlock.embedding._flatten import Flat
 from oarlock.embedding._initial import Initializer
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Context, Kind, Segment, Storage
+from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
 
 #: How much moves between the host and a device at a time.
 BLOCK_ELEMENTS = 2**20
@@ -68,7 +69,8 @@ class Engine:
 
     def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
         """A new array with a row for each of the stack's."""
-        return kernels.fill(self.stack.kind.native, (self.stack.rows, *row_shape), value)
+        fill = functools.partial(kernels.fill, self.stack.kind.native, value=value)
+        return _lines.make(first_device().platform, (self.stack.rows, *row_shape), fill)
 
     def draw(self, stored: Array, table: Table, seed: Array) -> Array:
         """`stored`, which is consumed, with a table's initial values."""
@@ -93,9 +95,9 @@ def portable(kind: Kind, slots: bool, part: Storage, clock: Array | None) -> Any
 @functools.partial(jax.jit, donate_argnums=0)
 def write_rows(stored: Array, values: Array, first: Array) -> Array:
     values = lax.bitcast_convert_type(values, stored.dtype)
-    if (sharding := jax.typeof(stored).sharding).mesh.explicit_axes:
+    if (sharding := jax.typeof(jax.tree.leaves(stored)[0]).sharding).mesh.explicit_axes:
         values = jax.reshard(values, sharding)
-    return lax.dynamic_update_slice_in_dim(stored, values, first, 0)
+    return _lines.put_run(stored, first, values)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
@@ -110,5 +112,5 @@ def _read(
     if ids is not None:
         return portable(kind, slots, kernels.take(storage, first + ids), clock)
     # A copy even of a whole array, so that the result outlives a donated state.
-    part = jax.tree.map(lambda x: jnp.copy(lax.dynamic_slice_in_dim(x, first, count)), storage)
+    part = _lines.map_arrays(lambda x: jnp.copy(_lines.get_run(x, first, count)), storage)
     return portable(kind, slots, part, clock)

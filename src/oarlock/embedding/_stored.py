@@ -16,6 +16,7 @@ from oarlock.embedding import kernels
 from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, write_rows
 from oarlock.embedding._state import State
+from oarlock.embedding.kernels import _lines
 from oarlock.parallel._regions import Named, Region, Sharded
 
 STEP = "embedding/step"
@@ -75,14 +76,21 @@ def _large(
     dtype = stack.kind.dtype if is_weights else np.dtype(np.float32)
     whole_row = (stack.dim,) if row_shape is None else row_shape
 
+    platform = replicated.mesh.devices.flat[0].platform
+    shape = (rows, *((engine.width,) if is_vector else whole_row))
+    packed = _lines.make(platform, shape, lambda shape: jax.ShapeDtypeStruct(shape, dtype))
+    shape, pitch = jax.tree.leaves(packed)[0].shape, getattr(packed, "pitch", None)
+
     def regions(slices: tuple[slice, ...]) -> list[Region]:
         found = []
         for table in stack.tables:
             array = Named(stored_name(table.name, part), (table.rows, *whole_row), dtype)
-            first, ids, columns = engine.held(table, (slices[0].start or 0) // rows)
+            first, ids, columns = engine.held(table, (slices[0].start or 0) // shape[0])
             local = slice(first, first + len(ids))
             if is_vector:
-                found.append(Region(array, (ids, columns), (local, slice(len(columns)))))
+                found.append(
+                    Region(array, (ids, columns), (local, slice(len(columns))), pitch=pitch)
+                )
             else:
                 found.append(Region(array, (ids, *array.whole[1:]), (local,), columns.start > 0))
         return found
@@ -97,8 +105,9 @@ def _large(
                 stored.block_until_ready()
         return jax.device_put(stored, device)
 
-    shape = (shards * rows, *((engine.width,) if is_vector else whole_row))
     stored_dtype = np.dtype(stack.kind.stored_dtype) if is_weights else dtype
     # Padding with ones keeps an accumulator's unused columns finite.
     padding = part.startswith("slots/")
-    return Sharded(shape, stored_dtype, replicated.update(spec=spec), regions, padding, put)
+    whole = (shards * shape[0], *shape[1:])
+    sharded = Sharded(whole, stored_dtype, replicated.update(spec=spec), regions, padding, put)
+    return jax.tree.map(lambda _: sharded, packed)

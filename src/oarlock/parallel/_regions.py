@@ -31,10 +31,13 @@ class Region(NamedTuple):
     local: tuple[slice, ...] = ()
     #: Whether another shard holds the same, though the sharding does not say so.
     is_copy: bool = False
+    #: If given, `local` is of the shard cut into rows of this length.
+    pitch: int | None = None
 
     def view(self, shard: NDArray[Any]) -> NDArray[Any]:
         local: Any = (*self.local, ...)
-        return shard[local].view(self.array.dtype)
+        rows = shard if self.pitch is None else shard.reshape(-1, self.pitch, copy=False)
+        return rows[local].view(self.array.dtype)
 
 
 def _put(values: NDArray[Any], device: Any) -> jax.Array:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from oarlock._checks import check_choice, check_integer, difference
-from oarlock._compat import default_device
+from oarlock._compat import first_device
 from oarlock.embedding import Embedding
 from oarlock.parallel import _link
 from oarlock.parallel._messages import first_of
@@ -319,13 +319,7 @@ def _check_parts(arrays: Any, optimizer: Any, embedding: object, metrics: object
 def _mesh_for(mesh: Mesh | None, embedding: Embedding | None) -> Mesh:
     if embedding is None:
         return automatic(mesh)
-    if embedding._grid is None:
-        device = default_device()
-        own = Mesh(
-            [device if isinstance(device, jax.Device) else jax.local_devices()[0]], "replica"
-        )
-    else:
-        own = embedding._grid.mesh
+    own = embedding._grid.mesh if embedding._grid else Mesh([first_device()], "replica")
     if own != automatic(own):
         raise ValueError(
             "A trainer leaves sharding to the compiler, but the embedding's mesh has explicit "

@@ -9,6 +9,7 @@ from jax import Array
 
 from oarlock._compat import by_platform
 from oarlock.embedding.kernels import _library, _native, _xla
+from oarlock.embedding.kernels._lines import Lines
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
 from oarlock.embedding.kernels._xla import counted_rows, settled, take
 
@@ -44,7 +45,9 @@ def lookup(
         empty = jnp.zeros((0, storage.weights.shape[1]), jnp.float32)
         return [empty] * len(segments), context.fence
     portable = functools.partial(_xla.lookup, kind, segments)
-    cpu = functools.partial(_native.lookup, kind, segments) if kind.native else portable
+    cpu = (
+        functools.partial(_native.lookup, kind, segments) if _is_native(kind, storage) else portable
+    )
     return by_platform(storage, context, entries, cpu=cpu, portable=portable)
 
 
@@ -58,7 +61,7 @@ def update(
 ) -> Storage:
     """Run the optimizer once on each distinct row, after `context.fence`, in place."""
     portable = functools.partial(_xla.update, kind, segments)
-    native = kind.native and _native.has_rule(kind.optimizer)
+    native = _is_native(kind, storage) and _native.has_rule(kind.optimizer)
     cpu = functools.partial(_native.update, kind, segments) if native else portable
     return by_platform(storage, context, entries, grads, cpu=cpu, portable=portable)
 
@@ -69,3 +72,7 @@ def fill(native: bool, shape: tuple[int, ...], value: Array) -> Array:
     portable = functools.partial(jnp.full, shape)
     cpu = functools.partial(_native.fill, shape) if native else portable
     return by_platform(value, cpu=cpu, portable=portable)
+
+
+def _is_native(kind: Kind, storage: Storage) -> bool:
+    return kind.native and not isinstance(storage.weights, Lines)

@@ -14,7 +14,7 @@ class Storage(NamedTuple):
     """Tables of one kind, stacked row upon row."""
 
     #: [rows, dim]. 16-bit tables are held as uint16, because jax 0.10 converts a whole bfloat16
-    #: array to scatter into it.
+    #: array to scatter into it. On a TPU, this and the slots may be `Lines`.
     weights: Array
     #: By name, float32 [rows, dim] or [rows].
     slots: dict[str, Array]

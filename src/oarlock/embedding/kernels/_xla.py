@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from oarlock.embedding.kernels import _bits
+from oarlock.embedding.kernels import _bits, _lines
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
 from oarlock.optim._base import by_row
 
@@ -83,7 +83,7 @@ def counted_rows(segments: Sequence[Segment], entries: Entries, stack_rows: int)
 
 
 def take(storage: Storage, rows: Array) -> Storage:
-    return jax.tree.map(lambda array: array.at[rows].get(mode="clip"), storage)
+    return _lines.map_arrays(lambda array: _lines.get(array, rows), storage)
 
 
 def settled(kind: Kind, part: Storage, clock: Array | None) -> Array:
@@ -140,8 +140,7 @@ def _step_listed_rows(
             lambda: _step_rows(kind, take(storage, rows), context, rows, grads), context.fence
         )
         # Distinct padding rows past the end keep the promise of unique, sorted indices.
-        hints: dict[str, Any] = {"mode": "drop", "unique_indices": True, "indices_are_sorted": True}
-        return jax.tree.map(lambda old, part: old.at[rows].set(part, **hints), storage, new)
+        return _lines.map_arrays(lambda old, part: _lines.put(old, rows, part), storage, new)
 
     # A large batch goes in blocks, which bounds the temporaries and skips most of the padding.
     blocks = math.gcd(len(rows), 8) if grads.size > 2 * _BLOCK_ELEMENTS else 1
@@ -164,12 +163,12 @@ def _step_idle_rows(kind: Kind, storage: Storage, context: Context, touched: Arr
         idle = ~lax.dynamic_slice_in_dim(touched, start, size) & (rows >= block * size)
 
         def step() -> Storage:
-            old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), storage)
+            old = _lines.map_arrays(lambda x: _lines.get_run(x, start, size), storage)
             new = _step_rows(kind, old, context, rows, jnp.zeros((size, dim), jnp.float32))
             return jax.tree.map(lambda a, b: jnp.where(by_row(idle, a), a, b), new, old)
 
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+        return _lines.map_arrays(
+            lambda whole, part: _lines.put_run(whole, start, part),
             storage,
             _materialized(step, context.fence),
         )

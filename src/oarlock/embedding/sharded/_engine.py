@@ -18,7 +18,7 @@ from oarlock.embedding._initial import Initializer
 from oarlock.embedding._packing import entry_count
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Context, Kind, Segment, Storage
+from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
 from oarlock.embedding.sharded._exchange import STRATEGIES, Request, capacity_for
 from oarlock.embedding.sharded._placement import Grid, Home, Placement
 from oarlock.embedding.sharded._routing import Routed, route, split
@@ -150,9 +150,12 @@ class ShardedEngine(Engine):
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
-        shape = (self._placement.rows, *row_shape)
-        fill = functools.partial(kernels.fill, self.stack.kind.native, shape)
-        return self._grid.run(fill, (P(),), self._placement.spec, value)
+        def fill(shape: tuple[int, ...]) -> Array:
+            on_device = functools.partial(kernels.fill, self.stack.kind.native, shape)
+            return self._grid.run(on_device, (P(),), self._placement.spec, value)
+
+        platform = self._grid.mesh.devices.flat[0].platform
+        return _lines.make(platform, (self._placement.rows, *row_shape), fill)
 
     def draw(self, stored: Array, table: Table, seed: Array) -> Array:
         first_row, shard, spread = self._placement.homes[table.name]
@@ -190,7 +193,9 @@ class ShardedEngine(Engine):
         def on_device(stored: Array, values: Array, home: Home, ids: Array) -> Array:
             is_own, rows = self._locate(home, ids)
             values = lax.bitcast_convert_type(self._own_columns(values), stored.dtype)
-            return stored.at[jnp.where(is_own, rows, len(stored))].set(values, mode="drop")
+            rows = jnp.where(is_own, rows, len(stored) + jnp.arange(len(rows), dtype=jnp.int32))
+            order = jnp.argsort(rows)
+            return _lines.put(stored, rows[order], values[order])
 
         spec = self._placement.spec
         return self._grid.run(on_device, (spec, P(), P(), P()), spec, stored, values, home, ids)
