@@ -34,7 +34,7 @@ def reset_peak() -> int:
 
 
 class Watch(ol.training.Hook):
-    """The save is at a multiple of 3 * STEPS. The steps on both sides of its own are the baseline."""
+    """Saves come every 3 * STEPS. The steps before and after a save's own are the baseline."""
 
     def __init__(self, folder: Path):
         self.folder, self.at, self.saved = folder, {}, set()
@@ -55,9 +55,7 @@ class Watch(ol.training.Hook):
         elif step > 3 * STEPS and step % (3 * STEPS) == 2 * STEPS:
             before, during, after = np.diff([self.at[step - n * STEPS] for n in (3, 2, 1, 0)])
             self.seconds["Oarlock"].append(during - (before + after) / 2)
-            print(
-                f"{STEPS} steps before, with and after a save: {before:.1f}, {during:.1f}, {after:.1f} s"
-            )
+            print(f"Before, with and after a save: {before:.1f}, {during:.1f}, {after:.1f} s")
             for name, options in PEERS.items():
                 self.save_blocking(name, options, jax.tree.leaves(trainer.tables))
             self.at[step] = time.perf_counter()
@@ -88,9 +86,7 @@ if __name__ == "__main__":
         trainer.train(batches * 1000, max_steps=(3 * ROUNDS + 2) * STEPS, hooks=[watch])
         start = time.perf_counter()
         trainer.restore()
-        print(
-            f"The state has {size / 1e9:.2f} GB, and is restored in {time.perf_counter() - start:.1f} s."
-        )
+        print(f"{size / 1e9:.2f} GB of state, restored in {time.perf_counter() - start:.1f} s.")
     for name, seconds in watch.seconds.items():
         ratio = np.median(watch.seconds["Oarlock"]) / np.median(seconds)
         print(

@@ -1,4 +1,4 @@
-"""Compiles `init` and a step for TPUs, with no TPU, and reads their memory. Run by `make tpu-compile`."""
+"""The memory of `init` and of a step, compiled for TPUs without one. Run by `make tpu-compile`."""
 
 import os
 
@@ -28,7 +28,7 @@ CASES = [
 
 def temporaries(chips: str, dim: int, dtype: str) -> list[float]:
     """Of `init` and of a step, over the size of one device's weights."""
-    devices = topologies.get_topology_desc(chips, "tpu").devices
+    devices = topologies.get_topology_desc(chips, "tpu").devices[:4]
     workload = Workload(tables=1, rows=8_000_001, dim=dim, batch=1024, ids_per_bag=1)
     mesh, stand_in = Mesh(devices, "x"), Mesh(jax.devices("cpu")[: len(devices)], "x")
     embedding, twin = (embedding_for(workload, mesh=m, dtype=dtype) for m in (mesh, stand_in))
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     for case in CASES:
         init, step = temporaries(*case)
         print(*case, f"temporaries: init {init:.2f}x, step {step:.2f}x of the weights", flush=True)
-        worst = max(worst, step)
+        worst = max(worst, init, step)
     _lines._PLATFORMS = ()
     print(f"Without packing, a step of dim 64: {temporaries('v5e:2x2', 64, 'float32')[1]:.2f}x")
     raise SystemExit(worst > LIMIT)

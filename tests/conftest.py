@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from oarlock.embedding.kernels import _library
+from oarlock.testing._backends import request_virtual_devices
 
 pytest_plugins = ["pytester"]
 
@@ -17,6 +18,7 @@ os.environ["XLA_FLAGS"] = (
     "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
 )
 gc.set_threshold(100_000)
+request_virtual_devices()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
     "seeded",

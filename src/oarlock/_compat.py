@@ -66,6 +66,32 @@ def is_elementwise(function: Callable[[jax.Array], jax.Array], key: jax.Array) -
     return not any(getattr(c, "size", 1) > 1 for c in closed.consts) and holds(closed.jaxpr)
 
 
+def resized(function: Callable[[jax.Array], jax.Array], key: jax.Array, shape: Any) -> jax.Array:
+    """A `function` that `is_elementwise`, with another shape for each of its arrays."""
+    closed = jax.make_jaxpr(function)(key)
+    whole = closed.out_avals[0].shape
+
+    def run(closed: Any, *args: Any) -> list[Any]:
+        jaxpr = closed.jaxpr
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+        def read(variables: Any) -> list[Any]:
+            return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+        for equation in jaxpr.eqns:
+            primitive, params, inputs = equation.primitive, equation.params, read(equation.invars)
+            if primitive.name == "jit":
+                results = run(params["jaxpr"], *inputs)
+            else:
+                params = params | ({"shape": shape} if params.get("shape") == whole else {})
+                results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+                results = results if primitive.multiple_results else [results]
+            values.update(zip(equation.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    return run(closed, key)[0]
+
+
 def read_arguments(function: Callable[..., Any], *args: Any) -> Any:
     """For each leaf of `args`, whether `function` does anything with it."""
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.embedding._initial import _POSITIONAL, _with_origin, table_seed
 from oarlock.embedding.kernels import _lines
 from tests.embedding.test_sharded import assert_same, portable, random_batches, train
 from tests.oracle import OPTIMIZERS
@@ -64,3 +65,19 @@ def test_packed_shards_take_and_give_the_same_values(pack, tmp_path, sharding, d
     assert_equal(embedding.weights(state, "t99")[:98], given["t99"])
     pack(False)
     assert_equal(trainer_on(1)[1], trained)
+
+
+@pytest.mark.parametrize(("dim", "devices"), [(1, 1), (60, 1), (60, 3)])
+def test_initial_values_drawn_in_blocks_are_those_of_one_call(pack, monkeypatch, dim, devices):
+    def initializer(key, shape, dtype):
+        scale, values = jax.random.split(key)
+        return jax.random.uniform(scale) * jax.random.normal(values, shape, dtype)
+
+    pack(True)
+    monkeypatch.setattr("oarlock.embedding._engine.BLOCK_ELEMENTS", 3 * dim)
+    table, key = ol.Table("t", 23, dim, initializer=initializer, sharding="rows"), jax.random.key(0)
+    embedding = ol.Embedding(ol.Feature(table), mesh_of(devices))
+    whole = jax.random.wrap_key_data(_with_origin(table_seed(key, "t")), impl=_POSITIONAL)
+    assert_same(
+        embedding.weights(embedding.init(key), "t"), initializer(whole, (23, dim), "float32")
+    )

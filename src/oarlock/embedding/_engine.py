@@ -75,7 +75,7 @@ class Engine:
     def draw(self, stored: Array, table: Table, seed: Array) -> Array:
         """`stored`, which is consumed, with a table's initial values."""
         return _draw(
-            stored, seed, self.stack.first_rows[table.name], Initializer(table), table.dtype
+            stored, self.stack.first_rows[table.name], Initializer(table), seed, table.dtype
         )
 
     def write(self, stored: Array, table: Table, start: int, values: Any) -> Array:
@@ -94,15 +94,44 @@ def portable(kind: Kind, slots: bool, part: Storage, clock: Array | None) -> Any
 
 @functools.partial(jax.jit, donate_argnums=0)
 def write_rows(stored: Array, values: Array, first: Array) -> Array:
+    return _lines.put_run(stored, first, _like(stored, values))
+
+
+def draw_rows(
+    stored: Array,
+    first: Array,
+    initializer: Initializer,
+    seed: Array,
+    dtype: Any,
+    row: Any = 0,
+    stride: int = 1,
+    column: Any = 0,
+) -> Array:
+    """Writes the initial `values[row::stride, column:]`, a block at a time if they allow it."""
+    count, width = -(-initializer.shape[0] // stride), stored.shape[1]
+    size = min(count, max(1, BLOCK_ELEMENTS // width)) if initializer.has_parts else count
+
+    def draw(block: Any, stored: Array) -> Array:
+        # The last block steps back to fit.
+        start = jnp.minimum(block * size, count - size)
+
+        def part(turn: int, every: int) -> Array:
+            own, shape = row + (start + turn) * stride, (len(range(turn, size, every)), width)
+            values = initializer.part(seed, own, every * stride, column, shape)
+            return _like(stored, values.astype(dtype))
+
+        return _lines.put_parts(stored, first + start, size, part)
+
+    return draw(0, stored) if size == count else lax.fori_loop(0, -(-count // size), draw, stored)
+
+
+def _like(stored: Array, values: Array) -> Array:
     values = lax.bitcast_convert_type(values, stored.dtype)
-    if (sharding := jax.typeof(jax.tree.leaves(stored)[0]).sharding).mesh.explicit_axes:
-        values = jax.reshard(values, sharding)
-    return _lines.put_run(stored, first, values)
+    sharding = jax.typeof(jax.tree.leaves(stored)[0]).sharding
+    return jax.reshard(values, sharding) if sharding.mesh.explicit_axes else values
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-def _draw(stored: Array, seed: Array, first: Array, initializer: Initializer, dtype: Any) -> Array:
-    return write_rows(stored, initializer(seed).astype(dtype), first)
+_draw = jax.jit(draw_rows, static_argnums=(2, 4), donate_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -87,13 +87,17 @@ def put(array: Any, rows: Array, values: Array) -> Any:
 
 
 def put_run(array: Any, first: Array, values: Array) -> Any:
+    return put_parts(array, first, len(values), lambda turn, stride: values[turn::stride])
+
+
+def put_parts(array: Any, first: Array, count: int, part: Callable[[int, int], Array]) -> Any:
+    """Writes `count` rows, for which `part(turn, stride)` gives `rows[turn::stride]`."""
     if not isinstance(array, Lines):
-        return lax.dynamic_update_slice_in_dim(array, values, first, 0)
+        return lax.dynamic_update_slice_in_dim(array, part(0, 1), first, 0)
     lines, per_line = array.lines, array.lines.shape[1] // array.pitch
-    for turn in range(min(per_line, len(values))):
+    for turn in range(min(per_line, count)):
         line, place = divmod(jnp.int32(first + turn), per_line)
-        own = lax.slice_in_dim(values, turn, None, per_line)
-        lines = lax.dynamic_update_slice(lines, own, (line, place * array.pitch))
+        lines = lax.dynamic_update_slice(lines, part(turn, per_line), (line, place * array.pitch))
     return Lines(lines, array.width)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from oarlock.embedding import kernels
 from oarlock.embedding._batches import Batch
-from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, portable, write_rows
+from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, draw_rows, portable
 from oarlock.embedding._flatten import Flat
 from oarlock.embedding._initial import Initializer
 from oarlock.embedding._packing import entry_count
@@ -174,8 +174,8 @@ class ShardedEngine(Engine):
             column = shard * self.width if self._placement.strategy == "columns" else 0
 
             def write(stored: Array) -> Array:
-                values = initializer.part(seed, turn % spread, spread, column, self.width)
-                return write_rows(stored, values.astype(self.stack.kind.dtype), home[0])
+                dtype, row = self.stack.kind.dtype, turn % spread
+                return draw_rows(stored, home[0], initializer, seed, dtype, row, spread, column)
 
             if self._placement.strategy == "rows" and spread == 1:
                 return lax.cond(turn == 0, write, lambda stored: stored, stored)
