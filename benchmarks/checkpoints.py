@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +19,7 @@ import oarlock as ol
 WORKLOAD = dataclasses.replace(WORKLOADS["one-hot"], rows=310_000)
 ROUNDS = 5
 #: Each round has this many steps before its save, and as many from the save on.
-STEPS = 500
+STEPS = 600
 PEERS = {"Orbax": {}, "Orbax, uncompressed": {"use_compression": False}}
 
 
@@ -34,7 +33,7 @@ def reset_peak() -> int:
 
 
 class Watch(ol.training.Hook):
-    """Saves come every 3 * STEPS. The steps before and after a save's own are the baseline."""
+    """Saves come every 3 * STEPS. The baseline is the quicker of the steps before and after."""
 
     def __init__(self, folder: Path):
         self.folder, self.at, self.saved = folder, {}, set()
@@ -54,7 +53,7 @@ class Watch(ol.training.Hook):
             self.memory["Oarlock"].append(resident_bytes("VmHWM") - self.before)
         elif step > 3 * STEPS and step % (3 * STEPS) == 2 * STEPS:
             before, during, after = np.diff([self.at[step - n * STEPS] for n in (3, 2, 1, 0)])
-            self.seconds["Oarlock"].append(during - (before + after) / 2)
+            self.seconds["Oarlock"].append(during - min(before, after))
             print(f"Before, with and after a save: {before:.1f}, {during:.1f}, {after:.1f} s")
             for name, options in PEERS.items():
                 self.save_blocking(name, options, jax.tree.leaves(trainer.tables))
@@ -63,10 +62,9 @@ class Watch(ol.training.Hook):
     def save_blocking(self, name, options, leaves):
         before, start = reset_peak(), time.perf_counter()
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
-            checkpointer.save(self.folder / "plain", leaves)
+            checkpointer.save(self.folder / f"{name} {len(self.seconds[name])}", leaves)
         self.seconds[name].append(time.perf_counter() - start)
         self.memory[name].append(resident_bytes("VmHWM") - before)
-        shutil.rmtree(self.folder / "plain")
 
 
 if __name__ == "__main__":
@@ -80,7 +78,7 @@ if __name__ == "__main__":
             folder=folder,
             steps_per_loop=10,
             save_every=3 * STEPS,
-            keep=1,
+            keep=ROUNDS + 1,  # as for Orbax, no deletion is timed
         )
         size, watch = sum(x.nbytes for x in jax.tree.leaves(trainer.tables)), Watch(Path(folder))
         trainer.train(batches * 1000, max_steps=(3 * ROUNDS + 2) * STEPS, hooks=[watch])
@@ -90,7 +88,7 @@ if __name__ == "__main__":
     for name, seconds in watch.seconds.items():
         ratio = np.median(watch.seconds["Oarlock"]) / np.median(seconds)
         print(
-            f"{name}: {np.median(seconds):.2f} s of training ({min(seconds):.2f} to "
-            f"{max(seconds):.2f}), of which ours is {ratio:.2f}; extra memory up to "
+            f"{name}: {np.median(seconds):.2f} s of training, median of {np.round(seconds, 2)}, "
+            f"of which ours is {ratio:.2f}; extra memory up to "
             f"{max(watch.memory[name]) / size:.2f}x the state"
         )

@@ -2,7 +2,7 @@
 
 from oarlock.training.checkpoints._format import Checkpoint, DamagedError
 from oarlock.training.checkpoints._series import Series
-from oarlock.training.checkpoints._shards import restore, snapshot
+from oarlock.training.checkpoints._shards import restore
 from oarlock.training.checkpoints._writer import Writer
 
-__all__ = ["Checkpoint", "DamagedError", "Series", "Writer", "restore", "snapshot"]
+__all__ = ["Checkpoint", "DamagedError", "Series", "Writer", "restore"]

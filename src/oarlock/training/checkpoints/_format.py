@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from oarlock._files import replacing
 from oarlock.parallel import _link
 from oarlock.parallel._regions import Index, Named, overlap
+from oarlock.training.checkpoints._disk import as_bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -155,4 +156,4 @@ def _index(piece: dict[str, Any]) -> Index:
 
 
 def _checksum(values: NDArray[Any]) -> int:
-    return int(google_crc32c.value(np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
+    return int(google_crc32c.value(as_bytes(values)))

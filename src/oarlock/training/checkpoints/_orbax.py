@@ -1,7 +1,7 @@
 """One process's host arrays, as an Orbax checkpoint of its own.
 
-Orbax's usual save of sharded arrays needs over twice their memory, and holds on to the device
-buffers, so that the next step has to copy every table.
+Orbax's usual save of sharded arrays holds on to the device buffers while it writes, so that on a
+CPU the next step has to copy every table.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from etils import epath
 from numpy.typing import NDArray
 
 from oarlock.parallel import _link
+from oarlock.training.checkpoints._disk import sync, write_durably
 
 _WRITES_AT_ONCE = 4
 
@@ -35,13 +36,12 @@ class _LocalArrays(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
                 "driver": "zarr",
                 "kvstore": {"driver": "file", "path": str(info.path)},
                 "metadata": {"compressor": None, "chunks": value.shape},
-                "store_data_equal_to_fill_value": True,
             }
             async with turns:
-                store = await tensorstore.open(
-                    spec, create=True, dtype=value.dtype, shape=value.shape
-                )
-                await store.write(value, can_reference_source_data_indefinitely=True)
+                await tensorstore.open(spec, create=True, dtype=value.dtype, shape=value.shape)
+                # The one chunk of an uncompressed array is just its bytes.
+                chunk = Path(info.path) / ".".join("0" * max(value.ndim, 1))
+                await asyncio.to_thread(write_durably, chunk, value)
             _link.busy()
 
         await _all(map(write, values, infos))
@@ -64,6 +64,10 @@ async def _all(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
 def save(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     folder.mkdir(parents=True)
     _handler().save(epath.Path(folder.absolute()), args=ocp.args.PyTreeSave(dict(arrays)))
+    # Orbax leaves its own small files to the system, and a power cut would lose them.
+    for path in filter(Path.is_file, folder.iterdir()):
+        sync(path)
+    sync(folder)
 
 
 def load(folder: Path, keys: Collection[str]) -> dict[str, NDArray[Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import re
 import shutil
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Literal, TypeVar
 
 from oarlock._checks import check_integer
 from oarlock.parallel._messages import first_of, gather
+from oarlock.training.checkpoints._disk import sync
 from oarlock.training.checkpoints._format import Checkpoint, DamagedError
 
 _T = TypeVar("_T")
@@ -89,12 +89,9 @@ class Series:
 
     def commit(self, step: int, keep: int) -> None:
         """Name a finished checkpoint, and then drop all but the last `keep` and their best."""
+        sync(self.partial(step))
         self.partial(step).rename(self.at(step))
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(self.path)
         steps = self.steps()
         dropped = set(steps[:-keep])
         # Whichever a run has to fall back on, the one that was best at that time is still there.

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.parallel._regions import Named, Region, Sharded
+from oarlock.training.checkpoints._disk import aligned_like
 from oarlock.training.checkpoints._format import Checkpoint, Piece
 
-_PIECE_BYTES = 2**25
+_PIECE_BYTES = 2**26
 
 
 def named_arrays(layout: Sequence[Sharded]) -> dict[str, Named]:
@@ -19,30 +20,40 @@ def named_arrays(layout: Sequence[Sharded]) -> dict[str, Named]:
     return {region.array.name: region.array for regions in first_shards for region in regions}
 
 
-def snapshot(layout: Sequence[Sharded], leaves: Sequence[jax.Array]) -> list[Piece]:
-    """A host copy of what this process has to write. Training may go on once it returns."""
-    shards = [
-        (sharded, shard)
-        for sharded, leaf in zip(layout, leaves, strict=True)
-        for shard in leaf.addressable_shards
-        if shard.replica_id == 0
-    ]
-    for _, shard in shards:
-        shard.data.copy_to_host_async()
-    pieces: list[Piece] = []
-    is_view: list[bool] = []
-    for sharded, shard in shards:
-        values = np.asarray(shard.data)
-        regions = [region for region in sharded.regions(shard.index) if not region.is_copy]
-        pieces += [piece for region in regions for piece in _cut(region, region.view(values))]
-        # A CPU array's own memory, which the next step could not write to while we hold it.
-        is_view += [shard.device.platform == "cpu"] * (len(pieces) - len(is_view))
+class Snapshots:
+    """Makes host copies of what this process has to write, each in place of the one before."""
 
-    def own(piece: Piece, must_copy: bool) -> Piece:
-        return piece._replace(values=np.array(piece.values, order="C", copy=must_copy or None))
+    def __init__(self, layout: Sequence[Sharded]) -> None:
+        self._layout = layout
+        #: Kept, because touching new memory takes several times as long as the copy.
+        self._buffers: dict[int, NDArray[Any]] = {}
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        return list(pool.map(own, pieces, is_view))
+    def take(self, leaves: Sequence[jax.Array]) -> list[Piece]:
+        """Training may go on once this returns."""
+        shards = [
+            (sharded, shard)
+            for sharded, leaf in zip(self._layout, leaves, strict=True)
+            for shard in leaf.addressable_shards
+            if shard.replica_id == 0
+        ]
+        for _, shard in shards:
+            shard.data.copy_to_host_async()
+        pieces: list[Piece] = []
+        for sharded, shard in shards:
+            values = np.asarray(shard.data)
+            regions = [region for region in sharded.regions(shard.index) if not region.is_copy]
+            pieces += [piece for region in regions for piece in _cut(region, region.view(values))]
+        if all(shard.device.platform != "cpu" for _, shard in shards):
+            return pieces
+        # These are views of the state itself.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return list(pool.map(self._copy, range(len(pieces)), pieces))
+
+    def _copy(self, position: int, piece: Piece) -> Piece:
+        if position not in self._buffers:
+            self._buffers[position] = aligned_like(piece.values)
+        np.copyto(self._buffers[position], piece.values)
+        return piece._replace(values=self._buffers[position])
 
 
 def restore(layout: Sequence[Sharded], checkpoint: Checkpoint) -> Iterator[jax.Array]:

@@ -1,10 +1,8 @@
 """Writes one checkpoint at a time, on a thread of its own."""
 
-import contextlib
 import os
 import re
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -19,7 +17,7 @@ from oarlock.parallel._regions import Sharded
 from oarlock.training.checkpoints import _format
 from oarlock.training.checkpoints._format import Checkpoint, Piece
 from oarlock.training.checkpoints._series import Series
-from oarlock.training.checkpoints._shards import named_arrays, snapshot
+from oarlock.training.checkpoints._shards import Snapshots, named_arrays
 
 
 class Writer:
@@ -40,6 +38,7 @@ class Writer:
         after: Callable[[int, Path], None],
     ) -> None:
         self._series, self._layout, self._keep = series, layout, keep
+        self._snapshots = Snapshots(layout)
         self._may_be_infinite = may_be_infinite
         self._before, self._after = before, after
         self._thread: threading.Thread | None = None
@@ -53,7 +52,7 @@ class Writer:
             return
         self._thread = threading.Thread(
             target=self._run,
-            args=(Channel("checkpoint"), step, snapshot(self._layout, leaves), notes),
+            args=(Channel("checkpoint"), step, self._snapshots.take(leaves), notes),
             name="oarlock-checkpoint",
             daemon=True,
         )
@@ -75,10 +74,6 @@ class Writer:
         _format.write_manifest(saved.path, saved.arrays.values(), saved.pieces, notes)
 
     def _run(self, channel: Channel, step: int, pieces: list[Piece], notes: dict[str, Any]) -> None:
-        if sys.platform == "linux":
-            # There a thread has a priority of its own. Steps come first.
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         try:
             with channel.used():
                 self._before(step)
