@@ -139,6 +139,16 @@ def test_the_last_short_batch_is_evaluated_and_predicted(backend):
     assert_equal(predictions, [{"p": batch[0]} for batch in batches])
 
 
+def test_padding_stays_within_max_ids_per_batch():
+    table = ol.Table("t", 5, 1, ol.optim.SGD(1.0), initializer=jax.nn.initializers.ones)
+    embedding = ol.Embedding(ol.Feature(table, "sum", max_ids_per_batch=4))
+    trainer = ol.Trainer(lambda p, batch, key: batch["vectors"][:, 0], {}, SGD, embedding=embedding)
+    full, short = ({"ids": ol.Bags([0, 1, 2], lengths)} for lengths in ([1, 1, 1], [3]))
+    assert trainer.evaluate([full, short]) == {"rows": 4, "loss": 1.5}
+    with pytest.raises(ValueError, match="5 ids, over max_ids_per_batch=4"):
+        trainer.evaluate([full, {"ids": ol.Bags([0] * 5, [5])}])
+
+
 def test_early_stopping_keeps_the_best_and_remembers_its_patience(tmp_path):
     batches = line_batches([8] * 3)
     # The weights pass through this data's own on their way.
@@ -269,6 +279,7 @@ ONE = line_batches([4])
         (lambda: line().train([], epochs=1), "no batches in epoch 0"),
         (lambda: line().train([{"x": [1, 2], "y": [1]}], epochs=1), r"\['y'\] has 1 rows, but"),
         (lambda: line().train([{"x": ["a"]}], epochs=1), "must hold numbers"),
+        (lambda: line().train([{"x": [2**32 + 7]}], epochs=1), "would cut to int32"),
         (lambda: line().train([{"is_real": [1]}], epochs=1), "Give yours another name"),
         (lambda: line(loss=lambda p, b, k: p["w"].sum()).train(ONE, epochs=1), "a loss for each"),
         (lambda: line().train(ONE, validation=ONE, early_stopping=EarlyStopping("los")), "'loss'"),

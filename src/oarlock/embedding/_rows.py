@@ -46,8 +46,8 @@ def checked(batch: Any, only: Collection[str] | None = None) -> tuple[Any, int]:
             rows[where] = len(leaf.lengths)
             return leaf
         leaf = integers(where, leaf) if is_ids else np.asarray(leaf)
-        if not is_ids and leaf.dtype.kind in "OSUMm":
-            raise TypeError(f"{where} must hold numbers, got {leaf.dtype}.")
+        if not is_ids:
+            _check_fits_jax(where, leaf)
         if not leaf.ndim:
             raise ValueError(f"{where} is a single number. Give it a value for each row.")
         rows[where] = len(leaf)
@@ -106,6 +106,17 @@ def from_bytes(data: bytes) -> Any:
         return Bags(*(arrays.get(f"{name}.{part}") for part in ("values", "lengths", "weights")))
 
     return jax.tree.map(get, ast.literal_eval(str(arrays["skeleton"])))
+
+
+def _check_fits_jax(where: str, array: NDArray[Any]) -> None:
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(f"{where} must hold numbers, got {array.dtype}.")
+    kept = jax.dtypes.canonicalize_dtype(array.dtype)
+    if kept.kind in "iu" and kept != array.dtype and (array.astype(kept) != array).any():
+        raise ValueError(
+            f"{where} has integers that JAX would cut to {kept}. Scale them, or turn on "
+            "jax_enable_x64."
+        )
 
 
 def _key(path: Any) -> object:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
-from oarlock.embedding import Embedding, _rows
+from oarlock.embedding import Bags, Embedding, _rows
 from oarlock.embedding._rows import IDS
 from oarlock.parallel import Infeed
 from oarlock.parallel._messages import gather, gather_bytes
@@ -66,7 +66,9 @@ class Feeder:
                 batch = _rows.take(batch, wanted % max(rows, 1))
             values, ids = split_ids(batch, self.embedding)
             values, is_real = from_local((values, wanted < rows), by_device)
-            yield Fed(values, self.embedding and self.embedding.prepare(ids), is_real)
+            if self.embedding is not None:
+                ids = self.embedding.prepare(_within_limits(self.embedding, ids, wanted < rows))
+            yield Fed(values, ids, is_real)
 
     def _agreed(self, batches: Iterator[Any]) -> Iterator[tuple[Any, int, int]]:
         """This process's batch, its real rows, and the most that any has; until all have ended."""
@@ -106,6 +108,21 @@ def split_ids(batch: Any, embedding: Embedding | None) -> tuple[Any, Any]:
             f"With an embedding, a batch is a dict that has the features' ids under {IDS!r}."
         )
     return {key: value for key, value in batch.items() if key != IDS}, batch[IDS]
+
+
+def _within_limits(embedding: Embedding, ids: Any, is_real: NDArray[np.bool_]) -> Any:
+    """Padding comes last, and gives up the ids that `max_ids_per_batch` has no room for."""
+    if is_real.all():
+        return ids
+    given = embedding._nest.flatten("The ids", ids)
+    for name, bags in given.items():
+        limit = embedding._features[name].max_ids_per_batch
+        if limit is not None and isinstance(bags, Bags):
+            room = max(limit, bags.lengths[is_real].sum())
+            lengths = np.diff(np.minimum(np.cumsum(bags.lengths), room), prepend=0)
+            weights = None if bags.weights is None else bags.weights[:room]
+            given[name] = Bags(bags.values[:room], lengths.reshape(bags.lengths.shape), weights)
+    return embedding._nest.build(given)
 
 
 def of_epoch(data: Any, epoch: int) -> Iterable[Any]:

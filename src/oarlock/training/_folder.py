@@ -73,8 +73,8 @@ class Folder:
                 record = json.loads(line)
             except ValueError:  # cut off by a crash
                 return False
-            is_redone = progress.validation_is_due and record["split"] == "validation"
-            return line.endswith(b"\n") and record["step"] + is_redone <= progress.step
+            is_redone = progress.validation_is_due and record.get("split") == "validation"
+            return line.endswith(b"\n") and record.get("step", 0) + is_redone <= progress.step
 
         def in_first_process() -> None:
             self.checkpoints.tidy(progress.step)
@@ -119,7 +119,8 @@ class Folder:
             raise ValueError(f"{self._metrics} is not from a trainer. Choose another folder.")
         self._lock = (self.path / LOCK).open("ab")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with naming(self.path / LOCK):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
             raise ValueError(

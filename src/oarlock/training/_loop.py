@@ -87,14 +87,8 @@ class Loop:
         batches, epoch = of_epoch(plan.data, progress.epoch), progress.epoch
         with trainer._feeder.infeed(batches, progress.batch, progress.batch_size) as infeed:
             if not infeed._has_next():
-                raise ValueError(
-                    f"The data has no batches in epoch {epoch}"
-                    + (
-                        f" after the {progress.batch} that this run has used."
-                        if progress.batch
-                        else "."
-                    )
-                )
+                used = f" after the {progress.batch} that are used" if progress.batch else ""
+                raise ValueError(f"The data has no batches in epoch {epoch}{used}.")
             while progress.epoch == epoch and not self._is_over():
                 record = self._run_loop(infeed)
                 if not infeed._has_next():

@@ -42,10 +42,8 @@ class RunFolder(Folder):
     def check_unused(self) -> None:
         """It may hold what `create` had written when it was cut off."""
         names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
-        left = {re.sub(r"^\.\d+\.", "", name) for name in names - {_CONFIG}}
-        is_ours = (
-            LOCK in names and _CONFIG not in names and left <= {LOCK, _CONFIG, _SCHEMA, _INPUTS}
-        )
+        whole = {name for name in names if not re.match(r"\.\d+\.", name)}
+        is_ours = LOCK in names and whole <= {LOCK, _SCHEMA, _INPUTS}
         if self.path.is_file() or (names and not is_ours):
             raise ValueError(
                 f"{self.path} already exists and is not an empty folder. "
@@ -66,20 +64,10 @@ class RunFolder(Folder):
         """Refuse to resume with other settings or other data."""
         saved, way_out = self._read(_INPUTS, json.loads), _ELSEWHERE.format(self.path)
         # Spelling out what was worked out the first time is no change.
-        resolved = self.config().model_dump()
-        changed = {
-            k: v
-            for k, v in inputs["asked"].items()
-            if v not in (saved["asked"].get(k), resolved[k])
-        }
-        if "columns" in changed:
-            changed["columns"] = {
-                name: changed["columns"].get(
-                    name, None if name in saved["asked"]["columns"] else use
-                )
-                for name, use in (changed["columns"] | resolved["columns"]).items()
-            }
-        if change := difference({name: resolved[name] for name in changed}, changed):
+        resolved, before = self.config().model_dump(), saved["asked"]
+        now = {k: resolved[k] if v == before.get(k) else v for k, v in inputs["asked"].items()}
+        inferred = {k: v for k, v in resolved["columns"].items() if k not in before["columns"]}
+        if change := difference(resolved, now | {"columns": inferred | now["columns"]}):
             raise ValueError(f"{self.path} was trained with {change}. {way_out}")
         for role in ("training", "validation"):
             if len(saved[role]) != len(inputs[role]):
