@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -57,3 +58,14 @@ def describe_error(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return str(error)
+
+
+def matching(what: str, pattern: str, names: Collection[str]) -> set[str]:
+    """The names in which a regular expression is found. There must be some."""
+    try:
+        found = set(filter(re.compile(pattern).search, names))
+    except re.error as error:
+        raise ValueError(f"{what} {pattern!r} is no regular expression: {error}.") from None
+    if not found:
+        raise ValueError(f"No name has the {what} {pattern!r}. {suggest('', names)}")
+    return found

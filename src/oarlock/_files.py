@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to make a file or folder at, which takes the place of `path` once it is whole."""
+    """A path to write to, which takes the place of `path` once it is whole."""
     path = path.resolve()
     partial = path.with_name(f".{os.getpid()}.{path.name}")
     try:
@@ -17,8 +16,6 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             partial.replace(path)
     finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
 
 

@@ -41,7 +41,9 @@ def test_an_export_predicts_as_the_trainer_does(oarlock, predict, folder, export
         model, rows = ol.serving.load(export), table.to_pylist()
         for given in (table, table.to_pydict(), rows):
             np.testing.assert_allclose(model.predict(given), expected, atol=1e-5)
-        np.testing.assert_allclose(model.predict(rows[7]), expected[7:8], atol=1e-5)
+        np.testing.assert_allclose(
+            model.predict(rows[7] | {"tags": ["unused"]}), expected[7:8], atol=1e-5
+        )
         np.testing.assert_allclose(predict(export, folder / "train.csv"), expected, atol=1e-5)
     assert model.predict([]).shape == (0,)
     assert "not an empty folder" in oarlock("export", run.path, "--out", export, status=2).err
@@ -58,6 +60,11 @@ def test_bad_rows_are_named(export):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             model.predict(rows)
+    data = (export / "weights.safetensors").read_bytes()
+    bias = np.asarray(model._dense.biases[0]).tobytes()
+    (export / "weights.safetensors").write_bytes(data.replace(bias, bias[::-1]))
+    with pytest.raises(ValueError, match="'params/biases/0' does not match its checksum"):
+        ol.serving.load(export)
     with pytest.raises(ValueError, match="is no export"):
         ol.serving.load(export.parent)
 

@@ -127,6 +127,8 @@ def test_a_failed_write_reaches_the_caller_and_the_last_checkpoint_loads(tmp_pat
     assert error.match(r"Could not save step 2 in .*: File too large\. Step 1 is intact")
     assert (trainer.step <= 3, saved(tmp_path), capfd.readouterr().err) == (True, ["1"], "")
     assert clicks(rows=100_000, folder=tmp_path)[0].step == 1
+    trainer.train(click_batches([4] * 9), steps=0)
+    assert saved(tmp_path) == ["1", str(trainer.step)]
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +168,24 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saves, tmp_path, d
         assert saved(folder) == ["10", "20"]
 
 
+@pytest.mark.parametrize("how", ["is damaged", "is gone"])
+def test_a_lost_best_is_reported_and_harms_no_other(tmp_path, how):
+    batches = line_batches([8] * 4)
+    held = [{"x": batch["x"], "y": batch["y"] * 0} for batch in batches]
+    trainer = line(folder=tmp_path, save_every=1)
+    trainer.train(batches, epochs=1, validation=held, validate_every=1)
+    assert trainer.best["step"] == 1
+    if how == "is gone":
+        shutil.rmtree(tmp_path / "checkpoints/1")
+    else:
+        cut(tmp_path / "checkpoints/1/manifest.json")
+    with pytest.warns(UserWarning, match=f"checkpoints/1,? {how}.* Using step"):
+        trainer.restore("best")
+    trainer.restore()
+    trainer.train(batches, steps=1)
+    assert [name for name in saved(tmp_path) if name.isdecimal()] == ["2", "3", "4", "5"]
+
+
 def test_a_half_written_checkpoint_is_passed_over_and_written_again(two_saves, tmp_path):
     folder = shutil.copytree(two_saves[0], tmp_path / "run")
     (folder / "checkpoints/20").rename(folder / "checkpoints/20.partial")
@@ -182,8 +202,8 @@ def test_a_changed_run_is_refused_by_name(two_saves, tmp_path):
     folder = shutil.copytree(two_saves[0], tmp_path / "run")
     with pytest.raises(ValueError, match="trained with seed = 0, not 1"):
         line(ADAM, folder=folder, seed=1)
-    with pytest.raises(ValueError, match=r"rate = None, not 0\.1"):
-        line(ADAM, folder=folder, config={"rate": 0.1})
+    with pytest.raises(ValueError, match=r"config\.seed = None, not 0\.5"):
+        line(ADAM, folder=folder, config={"seed": np.float32(0.5)})
     with pytest.raises(ValueError, match=r"'optimizer/0/count' is int32\[\] in .*, but absent now"):
         line(SGD, folder=folder)
     with pytest.raises(ValueError, match=r"'params/w' is float32\[2\] in .*, but float32\[3\] now"):
@@ -245,11 +265,17 @@ def test_a_warm_start_gives_a_new_token_a_row_of_its_own(tmp_path):
 
 
 def test_a_warm_start_renames_and_says_what_is_missing(two_saves):
-    def make(size=2, **options):
+    def make(size=2, optimizer=SGD, **options):
         start = WarmStart(two_saves[0], **options)
-        return ol.Trainer(line_loss, {"v": np.zeros(size)}, SGD, warm_start=start, mesh=mesh_of(1))
+        return ol.Trainer(
+            line_loss, {"v": np.zeros(size)}, optimizer, warm_start=start, mesh=mesh_of(1)
+        )
 
     assert_equal(make(renamed={"params/v": "params/w"}).params["v"], two_saves[1])
+    options = {"renamed": {"params/v": "params/w"}, "vocabularies": {"params/v": ("ab", "bca")}}
+    moved = make(3, ADAM, pattern="^params/v", with_optimizer_state=True, **options).optimizer_state
+    a, b = line(ADAM, folder=two_saves[0]).optimizer_state[0].mu["w"]
+    assert (moved[0].count, moved[0].mu["v"].tolist()) == (20, [b, 0, a])
     with pytest.raises(ValueError, match=r"has no 'params/v'\. Did you mean 'params/w'"):
         make()
     with pytest.raises(ValueError, match=r"has shape \(2,\) in .*, but \(3,\) now"):

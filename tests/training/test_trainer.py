@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import NamedSharding
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -224,6 +225,38 @@ def test_any_pytree_with_state_of_its_own_under_the_bfloat16_policy(tmp_path):
     assert eqx.tree_equal(make()[0].params, trainer.params)
 
 
+def test_running_statistics_are_neither_decayed_nor_rounded():
+    graph, params = nnx.split(nnx.BatchNorm(1, momentum=0.99, rngs=nnx.Rngs(0)))
+
+    def loss(params, x, key):
+        norm = nnx.merge(graph, params, copy=True)
+        return norm(x)[:, 0] ** 2, None, nnx.state(norm)
+
+    batches, optimizer = [np.float32([[99], [101]])] * 300, optax.adamw(0.01, weight_decay=0.5)
+    options = {"bfloat16": True, "mesh": mesh_of(1)}
+    trainer = ol.Trainer(loss, params, optimizer, untrained="/(mean|var)/", **options)
+    trainer.train(batches, epochs=1)
+    assert trainer.params["mean"][0] == pytest.approx(100 * (1 - 0.99**300), 1e-4)
+    assert trainer.params["scale"][0] < 0.5
+    with pytest.raises(ValueError, match=r"changes 'params/mean/.*untrained="):
+        ol.Trainer(loss, params, optimizer).train(batches, epochs=1)
+
+
+def test_an_optimizer_that_searches_gets_the_loss():
+    trainer = line(optax.lbfgs())
+    trainer.train(line_batches([16]), epochs=8)
+    assert_close(trainer.params["w"], np.array([2, -1]))
+
+
+def test_more_auc_is_better_and_a_baseline_may_be_logged_first(tmp_path):
+    trainer, _ = clicks(folder=tmp_path, metrics=BinaryMetrics)
+    batches = click_batches([32])
+    baseline = trainer.evaluate(batches, name="baseline")
+    trainer.train(batches, epochs=6, validation=batches, early_stopping=EarlyStopping("auc"))
+    assert trainer.best["auc"] == max(r["auc"] for r in records(tmp_path, "validation"))
+    assert trainer.best["auc"] > baseline["auc"] == records(tmp_path, "baseline")[0]["auc"]
+
+
 def test_parameters_keep_their_sharding_through_a_checkpoint(tmp_path):
     def make(mesh):
         w = jax.device_put(np.zeros(2, np.float32), NamedSharding(mesh, jax.P("model")))
@@ -283,6 +316,8 @@ ONE = line_batches([4])
         (lambda: line().train([{"is_real": [1]}], epochs=1), "Give yours another name"),
         (lambda: line(loss=lambda p, b, k: p["w"].sum()).train(ONE, epochs=1), "a loss for each"),
         (lambda: line().train(ONE, validation=ONE, early_stopping=EarlyStopping("los")), "'loss'"),
+        (lambda: line(untrained="bias"), "No name has the untrained pattern.*'params/w'"),
+        (lambda: line(config={"a": {1}}), "JSON values, got {1}"),
         (lambda: line(steps_per_loop="soon"), "such as 30s"),
         (lambda: line(feed="sliced"), "'per_process'"),
         (lambda: line(metrics=BinaryMetrics()), "the class itself"),

@@ -1,5 +1,6 @@
 """Spells Python values as `DataFile` would read them, without the cost of a query for each row."""
 
+import collections
 import functools
 import re
 import unicodedata
@@ -25,32 +26,22 @@ _PLAIN_IN_ARROW = [
 
 def as_text(rows: Any, columns: Sequence[str]) -> dict[str, list[str | None]]:
     """The named columns of a row, a list of rows, a dict of columns, or a table."""
-    if isinstance(rows, Mapping):
-        given = dict(rows)
+    if isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
+        names: Any = dict.fromkeys([name for row in rows for name in row] if rows else columns)
+        given = {c: [row.get(name) for row in rows] for c, name in _found(columns, names).items()}
+    elif isinstance(rows, Mapping) or hasattr(rows, "columns"):
+        names = getattr(rows, "column_names", getattr(rows, "columns", rows))
+        given = {column: rows[name] for column, name in _found(columns, names).items()}
         if not any(map(_is_column, given.values())):
-            given = {name: [value] for name, value in given.items()}
-    elif hasattr(rows, "__arrow_c_stream__"):
-        table = pa.table(rows)
-        given = dict(zip(table.column_names, table.columns, strict=True))
-    elif isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
-        names = dict.fromkeys([name for row in rows for name in row] if rows else columns)
-        given = {name: [row.get(name) for row in rows] for name in names}
+            given = {column: [value] for column, value in given.items()}
     else:
         raise TypeError(
             f"rows must be a dict, a list of dicts or a table, got {type(rows).__name__}."
         )
-    by_folded = {tidy_name(str(name)).casefold(): values for name, values in given.items()}
-    if len(by_folded) < len(given):
-        raise ValueError("The rows spell one column's name in two ways. Keep one.")
     text = {}
-    for column in columns:
-        if not _is_column(values := by_folded.get(column.casefold())):
-            if column.casefold() in by_folded:
-                raise ValueError(f"Column {column!r} is a single value, and others are lists.")
-            raise ValueError(
-                f"The rows have no column {column!r}. {suggest(column, list(map(str, given)))} "
-                "Give None for a missing value."
-            )
+    for column, values in given.items():
+        if not _is_column(values):
+            raise ValueError(f"Column {column!r} is a single value, and others are lists.")
         text[column] = list(map(_spelled, _items(column, values)))
     if len({len(values) for values in text.values()}) > 1:
         raise ValueError(f"The columns differ in length: { {k: len(v) for k, v in text.items()} }.")
@@ -59,6 +50,22 @@ def as_text(rows: Any, columns: Sequence[str]) -> dict[str, list[str | None]]:
 
 def tidy_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
+
+
+def _found(columns: Sequence[str], names: Any) -> dict[str, Any]:
+    """Each column's name among `names`, in any letter case."""
+    by_folded = collections.defaultdict(list)
+    for name in names:
+        by_folded[tidy_name(str(name)).casefold()].append(name)
+    for column in columns:
+        if len(spellings := by_folded[column.casefold()]) > 1:
+            raise ValueError(f"The rows have the column {column!r} twice: {spellings}. Keep one.")
+        if not spellings:
+            raise ValueError(
+                f"The rows have no column {column!r}. {suggest(column, list(map(str, names)))} "
+                "Give None for a missing value."
+            )
+    return {column: by_folded[column.casefold()][0] for column in columns}
 
 
 def _is_column(value: object) -> bool:
@@ -72,7 +79,11 @@ def _items(column: str, values: Any) -> Sequence[Any]:
         return values
     try:
         if not isinstance(values, pa.Array | pa.ChunkedArray):
-            values = pa.array(values, from_pandas=True)
+            values = (
+                values.to_arrow()
+                if hasattr(values, "to_arrow")
+                else pa.array(values, from_pandas=True)
+            )
     except pa.ArrowException as error:
         raise TypeError(f"Column {column!r} mixes kinds of values: {error}.") from None
     kind = values.type

@@ -47,7 +47,7 @@ def checked(batch: Any, only: Collection[str] | None = None) -> tuple[Any, int]:
             return leaf
         leaf = integers(where, leaf) if is_ids else np.asarray(leaf)
         if not is_ids:
-            _check_fits_jax(where, leaf)
+            check_fits_jax(where, leaf)
         if not leaf.ndim:
             raise ValueError(f"{where} is a single number. Give it a value for each row.")
         rows[where] = len(leaf)
@@ -108,7 +108,7 @@ def from_bytes(data: bytes) -> Any:
     return jax.tree.map(get, ast.literal_eval(str(arrays["skeleton"])))
 
 
-def _check_fits_jax(where: str, array: NDArray[Any]) -> None:
+def check_fits_jax(where: str, array: NDArray[Any]) -> None:
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"{where} must hold numbers, got {array.dtype}.")
     kept = jax.dtypes.canonicalize_dtype(array.dtype)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from oarlock._compat import without_source_locations
-from oarlock._files import replacing
+from oarlock._files import naming, replacing
 
 FORMAT_VERSION = 1
 DESCRIPTION, _WEIGHTS, _PROGRAM = "export.json", "weights.safetensors", "dense.stablehlo"
@@ -80,18 +81,27 @@ def write(
         arrays[f"table/{name}/weights"] = np.ascontiguousarray(rows.values)
         if rows.scales is not None:
             arrays[f"table/{name}/scales"] = rows.scales
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as folder:
-        folder.mkdir()
-        head = {"format_version": FORMAT_VERSION, "jax": jax.__version__, "params": list(params)}
-        (folder / DESCRIPTION).write_text(json.dumps({**head, **description}))
-        (folder / _PROGRAM).write_bytes(program.serialize())
-        try:
-            safetensors.numpy.save_file(arrays, folder / _WEIGHTS)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}.") from None
+    serialized = program.serialize()
+    head = {"format_version": FORMAT_VERSION, "jax": jax.__version__}
+    checksums = {
+        "params": {name: _crc32(arrays[name]) for name in params},
+        "program": zlib.crc32(serialized),
+    }
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        with naming(path):
+            (path / _PROGRAM).write_bytes(serialized)
+        safetensors.numpy.save_file(arrays, path / _WEIGHTS)
         # safetensors lets only the owner read, and a server seldom runs as the trainer did.
-        shutil.copymode(folder / DESCRIPTION, folder / _WEIGHTS)
+        shutil.copymode(path / _PROGRAM, path / _WEIGHTS)
+        # Last, because it is what makes the folder an export.
+        with replacing(path / DESCRIPTION) as partial:
+            partial.write_text(json.dumps({**head, **checksums, **description}))
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}.") from None
+    finally:
+        for name in () if (path / DESCRIPTION).exists() else (_PROGRAM, _WEIGHTS):
+            (path / name).unlink(missing_ok=True)
 
 
 class Export:
@@ -130,10 +140,15 @@ class Export:
         return Rows(self._arrays[f"table/{name}/weights"], self._arrays.get(f"table/{name}/scales"))
 
     def params(self) -> dict[str, NDArray[Any]]:
+        for name, checksum in self.description["params"].items():
+            if _crc32(self._arrays[name]) != checksum:
+                raise ValueError(f"{name!r} does not match its checksum")
         return {name: self._arrays[name] for name in self.description["params"]}
 
     def program(self) -> jax.export.Exported:
         data = bytearray((self.path / _PROGRAM).read_bytes())
+        if zlib.crc32(data) != self.description["program"]:
+            raise ValueError(f"{_PROGRAM} does not match its checksum")
         try:
             program = jax.export.deserialize(data)
             program.mlir_module()
@@ -142,6 +157,10 @@ class Export:
                 f"jax {jax.__version__} cannot read {_PROGRAM}, from jax {self.description['jax']}"
             ) from error
         return program
+
+
+def _crc32(array: NDArray[Any]) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 def _mapped(path: Path) -> dict[str, NDArray[Any]]:

@@ -53,7 +53,7 @@ class Folder:
         if is_outermost:
             from tensorboardX.event_file_writer import EventsWriter
 
-            self.path.mkdir(parents=True, exist_ok=True)
+            self._claim()
             with naming(self.path):
                 self._events = EventsWriter(f"{self.path.absolute()}/events", f".{time.time_ns()}")
         try:
@@ -112,11 +112,16 @@ class Folder:
                 self._events.write_event(Event(wall_time=time.time(), **fields))
                 self._events.flush()
 
-    def _take_lock(self) -> None:
+    def _claim(self) -> None:
+        """The lock's file also marks the folder as a trainer's."""
         self.path.mkdir(parents=True, exist_ok=True)
         is_ours = (self.path / LOCK).exists() or self.checkpoints.steps()
         if self._metrics.exists() and not is_ours:
             raise ValueError(f"{self._metrics} is not from a trainer. Choose another folder.")
+        (self.path / LOCK).touch()
+
+    def _take_lock(self) -> None:
+        self._claim()
         self._lock = (self.path / LOCK).open("ab")
         try:
             with naming(self.path / LOCK):

@@ -10,6 +10,8 @@ from oarlock.training._state import Progress
 if TYPE_CHECKING:
     from oarlock.training._trainer import Trainer
 
+_MAXIMIZE = {"loss": False, "log_loss": False, "rmse": False, "auc": True, "accuracy": True}
+
 
 class Hook:
     """Override the methods that you need. They run in every process, between device loops."""
@@ -38,16 +40,26 @@ class Hook:
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Says which validation is the best, and stops after `patience` without a better one."""
+    """Says which validation is the best, and stops after `patience` without a better one.
+
+    `maximize` has to be given for a metric of your own.
+    """
 
     metric: str = "loss"
     _: KW_ONLY
     patience: int | None = 3
-    maximize: bool = False
+    maximize: bool | None = None
 
     def __post_init__(self) -> None:
         if self.patience is not None:
             check_integer("patience", self.patience, 1)
+        if self.maximize is None:
+            if self.metric not in _MAXIMIZE:
+                raise ValueError(
+                    f"Say whether more {self.metric!r} is better, with maximize=. "
+                    + suggest(self.metric, _MAXIMIZE)
+                )
+            object.__setattr__(self, "maximize", _MAXIMIZE[self.metric])
 
     def _judge(self, progress: Progress, record: dict[str, Any]) -> None:
         if self.metric not in record:
@@ -57,7 +69,7 @@ class EarlyStopping:
             best is None or (value > best if self.maximize else value < best)
         ):
             progress.best, progress.waited = record, 0
-        else:
+        elif self.patience is not None:
             progress.waited += 1
 
     def _is_over(self, progress: Progress) -> bool:

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -45,7 +46,7 @@ class Loop:
         self._trainer, self._plan, self._progress = trainer, plan, trainer._progress
         self._host_calls = [h for h in plan.hooks if type(h).after_step is not Hook.after_step]
         self._writer: Writer | None = None
-        self._saved, self._saved_at = dataclasses.replace(self._progress), time.monotonic()
+        self._saved, self._saved_at = trainer._committed, time.monotonic()
         #: This process may ask at any time; `_agree` makes it everyone's decision.
         self.is_asked_to_stop = False
         self._received: list[int] = []
@@ -65,7 +66,7 @@ class Loop:
                     trainer._keep,
                     trainer._layout.never_finite,
                     before=lambda step: self._call("before_save", step),
-                    after=lambda step, path: self._call("after_save", step, path),
+                    after=self._after_save,
                 )
                 # After an error too, a save that is under way gets to finish.
                 stack.callback(self._writer.wait)
@@ -80,7 +81,7 @@ class Loop:
             if self._signal:
                 self._say_how_to_resume()
                 raise exception_for(self._signal)
-            self._call("end", trainer)
+        self._call("end", trainer)
 
     def _run_epoch(self) -> None:
         trainer, plan, progress = self._trainer, self._plan, self._progress
@@ -179,8 +180,8 @@ class Loop:
         if (metrics := trainer._evaluate(plan.validation, is_cut_off)) is None:
             return
         record = trainer._record("validation", metrics)
-        progress.validation_is_due = False
         plan.early_stopping._judge(progress, record)
+        progress.validation_is_due = False
         trainer._log(record)
         if progress.best is record:
             self._save()
@@ -193,11 +194,16 @@ class Loop:
         trainer = self._trainer
         if self._progress != self._saved:
             notes = {"progress": dataclasses.asdict(self._progress), "config": trainer._config}
-            self._writer.save(trainer.step, list(map(raw, jax.tree.leaves(trainer._state))), notes)
+            self._writer.wait()
             self._saved = dataclasses.replace(self._progress)
+            self._writer.save(trainer.step, list(map(raw, jax.tree.leaves(trainer._state))), notes)
         self._saved_at, self._save_is_due = time.monotonic(), False
         if wait:
             self._writer.wait()
+
+    def _after_save(self, step: int, path: Path) -> None:
+        self._trainer._committed = self._saved
+        self._call("after_save", step, path)
 
     def _agree(self, count: int = 0) -> int:
         """Make what depends on a clock or a signal the same in every process."""

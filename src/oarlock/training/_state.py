@@ -11,8 +11,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from oarlock._checks import matching
 from oarlock._trees import by_name
 from oarlock.embedding import Embedding, _stored
+from oarlock.embedding._rows import check_fits_jax
 from oarlock.parallel._placing import from_local
 from oarlock.parallel._regions import Sharded
 
@@ -40,10 +42,20 @@ class Progress:
     waited: int = 0
 
 
-def dense_state(params: Any, optimizer: Any, key: Array, replicated: NamedSharding) -> TrainState:
+def trained_mask(params: Any, untrained: str | None) -> Any:
+    """For each array, whether the optimizer gets it."""
+    named = by_name({"params": params})
+    left_out = set() if untrained is None else matching("untrained pattern", untrained, named)
+    flags = [eqx.is_inexact_array(leaf) and name not in left_out for name, leaf in named.items()]
+    return jax.tree.unflatten(jax.tree.structure(params), flags)
+
+
+def dense_state(
+    params: Any, mask: Any, optimizer: Any, key: Array, replicated: NamedSharding
+) -> TrainState:
     """A state without tables, in arrays of its own, since the first step consumes them."""
     params = on_mesh(params, replicated)
-    moments = optimizer.init(eqx.filter(params, eqx.is_inexact_array))
+    moments = optimizer.init(eqx.filter(params, mask))
     return TrainState(params, *on_mesh((moments, np.int32(0), key), replicated))
 
 
@@ -59,7 +71,8 @@ def on_mesh(tree: Any, replicated: NamedSharding) -> Any:
                     f"is {dict(replicated.mesh.shape)}. Pass mesh=."
                 )
             return jnp.copy(jax.device_put(leaf, replicated.update(spec=sharding.spec)))
-        return from_local(np.array(leaf), replicated)
+        check_fits_jax("A parameter", values := np.array(leaf))
+        return from_local(values, replicated)
 
     return jax.tree.map(lambda leaf: _through_key_data(place, leaf), tree)
 

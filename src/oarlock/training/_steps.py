@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
+from oarlock._trees import name_of
 from oarlock.embedding import Embedding
 from oarlock.parallel._loops import over_batches
 from oarlock.parallel._precision import cast
@@ -32,6 +33,7 @@ class Steps:
         self,
         loss: Callable[..., Any],
         static: Any,
+        mask: Any,
         optimizer: Any,
         embedding: Embedding | None,
         *,
@@ -41,7 +43,8 @@ class Steps:
         shardings: TrainState,
         replicated: NamedSharding,
     ) -> None:
-        self._loss, self._static, self._optimizer = loss, static, optimizer
+        self._loss, self._static, self._mask = loss, static, mask
+        self._optimizer = optax.with_extra_args_support(optimizer)
         self._embedding = embedding
         self._micro_batches, self._bfloat16 = micro_batches, bfloat16
         self._skip_non_finite = skip_non_finite
@@ -54,7 +57,7 @@ class Steps:
     def apply(self, function: Callable[..., Any], params: Any, batch: Any) -> Any:
         """A prediction function's result, for the arrays of the parameters."""
         result = function(
-            eqx.combine(self._narrow(params), self._static), self._narrow_batch(batch)
+            eqx.combine(self._narrow_params(params), self._static), self._narrow_batch(batch)
         )
         _check_rows("The predictions", result, jax.tree.leaves(batch)[0].shape[0])
         return self._widen(result)
@@ -91,13 +94,21 @@ class Steps:
         # Squares, because a gradient whose square overflows ruins most optimizers' state.
         squares = [_sum_of_squares(g) for g in jax.tree.leaves((grads, vector_grads))]
         is_finite = jnp.isfinite(sum(squares, loss_sum))
-        for new, old in zip(jax.tree.leaves(params), jax.tree.leaves(state.params), strict=True):
+        untrained = (eqx.filter(p, self._mask, inverse=True) for p in (params, state.params))
+        for new, old in zip(*map(jax.tree.leaves, untrained), strict=True):
             if new is not old and eqx.is_inexact_array(new):
                 is_finite &= jnp.all(jnp.isfinite(new) | ~jnp.isfinite(old))
 
         def update(state: TrainState) -> TrainState:
-            trained, others = eqx.partition(params, eqx.is_inexact_array)
-            updates, optimizer = self._optimizer.update(grads, state.optimizer, trained)
+            trained, others = eqx.partition(params, self._mask)
+
+            def value_fn(trained: Any) -> Array:
+                losses = self._call(eqx.combine(trained, others), batch, fed.is_real, key)[0]
+                return jnp.where(fed.is_real, losses, 0).sum() / rows
+
+            # For line searches, and for schedules that watch the loss.
+            extra = {"value": loss_sum / rows, "grad": grads, "value_fn": value_fn}
+            updates, optimizer = self._optimizer.update(grads, state.optimizer, trained, **extra)
             updated = eqx.combine(optax.apply_updates(trained, updates), others)
             optimizer = jax.tree.map(_like, optimizer, state.optimizer)
             tables = self._embedding and self._embedding.update(state.tables, fed.ids, vector_grads)
@@ -110,7 +121,7 @@ class Steps:
 
     def _gradients(self, params: Any, batch: Any, is_real: Array, rows: Array, key: Array) -> Any:
         """The summed loss, the mean's gradients for parameters and vectors, outputs, parameters."""
-        trained, others = eqx.partition(params, eqx.is_inexact_array)
+        trained, others = eqx.partition(params, self._mask)
 
         def mean_loss(trained: Any, vectors: Any) -> Any:
             own = batch if vectors is None else {**batch, VECTORS: vectors}
@@ -142,7 +153,7 @@ class Steps:
 
         zeros = [
             jnp.float32(0),
-            jax.tree.map(jnp.zeros_like, eqx.filter(params, eqx.is_inexact_array)),
+            jax.tree.map(jnp.zeros_like, eqx.filter(params, self._mask)),
         ]
         parts = jax.tree.map(split, (batch, is_real)), jax.random.split(key, count)
         (sums, params), by_row = lax.scan(add, (zeros, params), parts)
@@ -167,7 +178,7 @@ class Steps:
 
     def _call(self, params: Any, batch: Any, is_real: Array, key: Array | None) -> Any:
         """Each row's loss, the outputs, and the parameters if the loss function changed them."""
-        given = self._narrow(params)
+        given = self._narrow_params(params)
         result = self._loss(eqx.combine(given, self._static), self._narrow_batch(batch), key)
         result = result if isinstance(result, tuple) else (result,)
         losses, outputs, changed = (*result, None, None)[:3]
@@ -182,11 +193,16 @@ class Steps:
             changed = eqx.filter(changed, eqx.is_array)
             if len({jax.tree.structure(changed), jax.tree.structure(params)}) > 1:
                 raise ValueError("The loss function returned params of another structure.")
-            changed = jax.tree.map(_merged, changed, given, params)
+            changed = jax.tree.map_with_path(_merged, changed, given, params, self._mask)
         return jnp.asarray(losses, jnp.float32), self._widen(outputs), changed
 
     def _narrow(self, tree: Any) -> Any:
         return cast(tree, jnp.float32, jnp.bfloat16) if self._bfloat16 else tree
+
+    def _narrow_params(self, params: Any) -> Any:
+        """Running statistics stay as they are, since their small updates would round away."""
+        trained, others = eqx.partition(params, self._mask)
+        return eqx.combine(self._narrow(trained), others)
 
     def _narrow_batch(self, batch: Any) -> Any:
         return (
@@ -197,9 +213,13 @@ class Steps:
         return cast(tree, jnp.bfloat16, jnp.float32) if self._bfloat16 else tree
 
 
-def _merged(new: Array, given: Array, master: Array) -> Array:
-    """What the loss function left alone keeps the precision that it never saw."""
-    return _like(new, master) if given is master else jnp.where(new == given, master, new)
+def _merged(path: Any, new: Array, given: Array, master: Array, is_trained: bool) -> Array:
+    if is_trained and new is not given:
+        raise ValueError(
+            f"The loss function changes 'params/{name_of(path)}', which the optimizer would train "
+            'too. Give the Trainer a pattern for such names, as in untrained="/(mean|var)/".'
+        )
+    return master if is_trained else _like(new, master)
 
 
 def _like(new: Any, old: Array) -> Array:

@@ -27,7 +27,7 @@ from oarlock.training._hooks import EarlyStopping, Hook
 from oarlock.training._loop import Loop, Plan
 from oarlock.training._metrics import Metrics
 from oarlock.training._pace import NEVER, Period
-from oarlock.training._state import Layout, Progress, TrainState, dense_state
+from oarlock.training._state import Layout, Progress, TrainState, dense_state, trained_mask
 from oarlock.training._steps import Steps
 from oarlock.training._warm import WarmStart, warm_started
 from oarlock.training.checkpoints import Checkpoint, restore
@@ -46,6 +46,8 @@ class Trainer:
             replicas' rows. `key` is None in evaluation.
         params: Any pytree. Its floating-point arrays are trained, on a copy.
         optimizer: Anything with Optax's `init` and `update`.
+        untrained: A regular expression. Parameters in whose name, such as "params/norm/mean", it
+            is found are not trained. Those that the loss function changes must be among them.
         mesh: Batches are split over all of its devices. None is the embedding's, or all devices.
         config: JSON values that a resumed run must not have changed, besides the seed.
         metrics: Makes an object with `update(*outputs)` and `result()`, as `BinaryMetrics` does.
@@ -54,7 +56,7 @@ class Trainer:
         steps_per_loop, save_every: A number of steps, or a time such as "30s", "5m" or "1h".
         keep: How many of the latest checkpoints stay, besides the best.
         micro_batches: Adds up the gradients of this many parts of each batch, one at a time.
-        bfloat16: Your functions get parameters and vectors in bfloat16; the state stays float32.
+        bfloat16: Your functions get vectors and trained parameters as bfloat16 copies.
         skip_non_finite: Passes over a step that is not finite. Otherwise that is an error.
     """
 
@@ -64,6 +66,7 @@ class Trainer:
         params: Any,
         optimizer: Any,
         *,
+        untrained: str | None = None,
         embedding: Embedding | None = None,
         mesh: Mesh | None = None,
         folder: str | os.PathLike[str] | None = None,
@@ -80,14 +83,19 @@ class Trainer:
         skip_non_finite: bool = False,
     ) -> None:
         arrays, self._static = eqx.partition(params, eqx.is_array)
-        _check_parts(arrays, optimizer, embedding, metrics)
+        mask = trained_mask(arrays, untrained)
+        _check_parts(mask, optimizer, embedding, metrics)
         check_choice("feed", feed, FEEDS)
         self._per_loop = Period.parse("steps_per_loop", steps_per_loop)
         self._save_every = Period.parse("save_every", save_every)
         self._keep = check_integer("keep", keep, 1)
         self._metrics, self._skip_non_finite = metrics, skip_non_finite
         seed = check_integer("seed", seed, 0, 2**32 - 1)
-        self._config = json.loads(json.dumps({"seed": seed, **(config or {})}, allow_nan=False))
+        self._config = json.loads(
+            json.dumps(
+                {"seed": seed, "config": dict(config or {})}, allow_nan=False, default=_plain
+            )
+        )
         self._folder = folder if folder is None or isinstance(folder, Folder) else Folder(folder)
         self._loop: Loop | None = None
 
@@ -98,12 +106,14 @@ class Trainer:
             mesh, embedding, feed, check_integer("micro_batches", micro_batches, 1)
         )
         table_key, step_key = jax.random.split(jax.random.key(np.uint32(seed)))
-        self._state = dense_state(arrays, optimizer, step_key, replicated)
-        self._progress = Progress()
+        self._state = dense_state(arrays, mask, optimizer, step_key, replicated)
+        #: The second is what the folder has.
+        self._progress, self._committed = Progress(), Progress()
         self._layout = Layout(self._state, embedding, replicated)
         self._steps = Steps(
             loss,
             self._static,
+            mask,
             optimizer,
             embedding,
             micro_batches=micro_batches,
@@ -237,6 +247,7 @@ class Trainer:
         # The devices need not have room for two states.
         self._state = TrainState(None, None, None, None)
         self._state, self._progress = self._layout.build(arrays), Progress(**progress)
+        self._committed = Progress(**progress)
 
     def export(
         self,
@@ -294,6 +305,12 @@ class Trainer:
             raise ValueError(f"{method}() cannot be called during train(). A hook can call stop().")
 
 
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"config must hold JSON values, got {value!r}.")
+    return value.tolist()
+
+
 def _update(metrics: Metrics, outputs: Any) -> None:
     if outputs is None:
         raise ValueError("For metrics, the loss function must return (losses, outputs).")
@@ -303,7 +320,7 @@ def _update(metrics: Metrics, outputs: Any) -> None:
         metrics.update(*(outputs if isinstance(outputs, tuple | list) else [outputs]))
 
 
-def _check_parts(arrays: Any, optimizer: Any, embedding: object, metrics: object) -> None:
+def _check_parts(mask: Any, optimizer: Any, embedding: object, metrics: object) -> None:
     if not all(hasattr(optimizer, name) for name in ("init", "update")):
         raise TypeError(f"optimizer needs Optax's init and update, got {optimizer!r}.")
     if not isinstance(embedding, Embedding | None):
@@ -312,7 +329,7 @@ def _check_parts(arrays: Any, optimizer: Any, embedding: object, metrics: object
         raise TypeError(
             "metrics must make a new object for each evaluation. Pass the class itself."
         )
-    if embedding is None and not any(map(eqx.is_inexact_array, jax.tree.leaves(arrays))):
+    if embedding is None and not any(jax.tree.leaves(mask)):
         raise ValueError("params has no floating-point array to train. Python numbers stay fixed.")
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._checks import suggest
+from oarlock._checks import matching, suggest
 from oarlock._trees import by_name
 from oarlock.embedding import Embedding, _stored
 from oarlock.parallel._placing import to_host
@@ -36,7 +36,8 @@ class WarmStart:
             its row's contents, a new one starts afresh, and rows after the values, such as those
             for unknown ones, move up or down with the end of the list. Without one, a table may
             have grown at its end.
-        with_optimizer_state: Also take the tables' slots, and the names under "optimizer/".
+        with_optimizer_state: Also take their slots and moments, and the optimizers' step counts,
+            so that schedules go on from where they were.
     """
 
     source: str | os.PathLike[str]
@@ -46,26 +47,20 @@ class WarmStart:
     vocabularies: Mapping[str, tuple[Vocabulary, Vocabulary]] = field(default_factory=dict)
     with_optimizer_state: bool = False
 
-    def __post_init__(self) -> None:
-        try:
-            re.compile(self.pattern)
-        except re.error as error:
-            raise ValueError(f"{self.pattern!r} is no regular expression: {error}.") from None
-
 
 def warm_started(
     start: WarmStart, dense: TrainState, embedding: Embedding | None, key: jax.Array
 ) -> TrainState:
     leaves = by_name(dense)
-    groups = ("params", "optimizer") if start.with_optimizer_state else ("params",)
     tables = {f"table/{name}": name for name in (embedding._tables if embedding else ())}
-    known = [*(name for name in leaves if name.split("/")[0] in groups), *tables]
-    chosen = [name for name in known if re.search(start.pattern, name)]
-    if not chosen:
-        raise ValueError(f"No name has the pattern {start.pattern!r}. {suggest('', known)}")
+    known = [*(name for name in leaves if name.split("/")[0] == "params"), *tables]
+    chosen = sorted(matching("pattern", start.pattern, known))
     for name in (*start.renamed, *start.vocabularies):
         if name not in chosen:
             raise ValueError(f"{name!r} is not among the names to load. {suggest(name, chosen)}")
+    if start.with_optimizer_state:
+        start, moments = _with_moments(start, leaves, chosen)
+        chosen += moments
     saved = _read(start, chosen, tables)
 
     for name in (name for name in chosen if name not in tables):
@@ -92,6 +87,26 @@ def warm_started(
     del fresh
     step = saved.get(_stored.STEP, 0) if start.with_optimizer_state else 0
     return state._replace(tables=embedding.init(key, weights=weights, slots=slots, step=int(step)))
+
+
+def _with_moments(
+    start: WarmStart, leaves: Mapping[str, Any], chosen: list[str]
+) -> tuple[WarmStart, list[str]]:
+    """The optimizer's arrays to load. One whose name ends as a parameter's goes with that."""
+    endings = {name.removeprefix("params"): name for name in leaves if name.startswith("params")}
+    renamed, vocabularies, moments = dict(start.renamed), dict(start.vocabularies), []
+    for name in (name for name in leaves if name.startswith("optimizer")):
+        ending = max(filter(name.endswith, endings), key=len, default=None)
+        if ending is None:
+            moments.append(name)
+        elif (owner := endings[ending]) in chosen:
+            moments.append(name)
+            renamed[name] = name.removesuffix(ending) + renamed.get(owner, owner).removeprefix(
+                "params"
+            )
+            if owner in vocabularies and leaves[name].shape[:1] == leaves[owner].shape[:1]:
+                vocabularies[name] = vocabularies[owner]
+    return replace(start, renamed=renamed, vocabularies=vocabularies), moments
 
 
 def _read(start: WarmStart, chosen: list[str], tables: Mapping[str, str]) -> dict[str, Any]:

@@ -53,8 +53,12 @@ class Series:
             step, damage = latest, None
             try:
                 checkpoint = Checkpoint(self.at(step))
-                if which == "best" and (best := _best_step(checkpoint)) in steps:
-                    step, checkpoint = best, Checkpoint(self.at(best))
+                best = _best_step(checkpoint) if which == "best" else None
+                if best in steps:
+                    step = best
+                    checkpoint = Checkpoint(self.at(step))
+                elif best is not None and not found:
+                    found.append(f"The best checkpoint, {self.at(best)}, is gone.")
                 result = read(checkpoint)
             except DamagedError as error:
                 damage = str(error)
@@ -67,7 +71,7 @@ class Series:
             steps.remove(step)
             if not steps:
                 raise DamagedError(
-                    f"{found[0]} No other can take its place. Restore it, or start a new folder."
+                    f"{damage} No other can take its place. Restore it, or start a new folder."
                 )
             self.damaged.add(step)
             latest = max((earlier for earlier in steps if earlier < step), default=steps[0])

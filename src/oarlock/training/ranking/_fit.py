@@ -99,6 +99,8 @@ def _train(
         raise ValueError(
             f"Training diverged after step {trainer.step}. Lower the learning rates in a --config."
         ) from None
+    # A resumed run's best may have been lost since.
+    folder.checkpoints.load("best", lambda checkpoint: None, observer.note)
     return trainer.best
 
 
