@@ -142,6 +142,8 @@ def _differentiate(primals: Any, tangents: Any, *, portable: Any, **_: Any) -> A
 
 _kernel_p.def_abstract_eval(lambda *_, cpu, portable: portable.out_avals)
 _kernel_p.def_impl(_run)
+# From 0.12.2, `portable` holds operations that JAX expands before lowering. `_lower` does that.
+_kernel_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
 ad.primitive_jvps[_kernel_p] = _differentiate

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import NamedSharding
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -226,6 +225,8 @@ def test_any_pytree_with_state_of_its_own_under_the_bfloat16_policy(tmp_path):
 
 
 def test_running_statistics_are_neither_decayed_nor_rounded():
+    from flax import nnx  # here, since it lags behind the newest JAX
+
     graph, params = nnx.split(nnx.BatchNorm(1, momentum=0.99, rngs=nnx.Rngs(0)))
 
     def loss(params, x, key):
