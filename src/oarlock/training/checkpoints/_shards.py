@@ -12,7 +12,7 @@ from oarlock.parallel._regions import Named, Region, Sharded
 from oarlock.training.checkpoints._disk import aligned_like
 from oarlock.training.checkpoints._format import Checkpoint, Piece
 
-_PIECE_BYTES = 2**26
+_PIECE_BYTES = 2**25
 
 
 def named_arrays(layout: Sequence[Sharded]) -> dict[str, Named]:
