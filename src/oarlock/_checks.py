@@ -69,3 +69,16 @@ def matching(what: str, pattern: str, names: Collection[str]) -> set[str]:
     if not found:
         raise ValueError(f"No name has the {what} {pattern!r}. {suggest('', names)}")
     return found
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not all(hasattr(optimizer, name) for name in ("init", "update")):
+        raise TypeError(f"optimizer needs Optax's init and update, got {optimizer!r}.")
+
+
+def check_format_version(path: object, version: object, known: int) -> None:
+    if version != known:
+        raise ValueError(
+            f"{path} has format version {version!r}, and this Oarlock reads {known}. "
+            "Upgrade Oarlock."
+        )

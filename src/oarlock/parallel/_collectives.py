@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 from jax import lax
 
-from oarlock._checks import check_choice
+from oarlock._checks import check_choice, check_optimizer
 
 Groups = Sequence[Sequence[int]]
 
@@ -42,8 +42,7 @@ class CrossReplicaOptimizer:
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, ("mean", "sum"))
-        if not all(hasattr(self.optimizer, name) for name in ("init", "update")):
-            raise TypeError(f"optimizer needs Optax's init and update, got {self.optimizer!r}.")
+        check_optimizer(self.optimizer)
 
     def init(self, params: Any) -> Any:
         return self.optimizer.init(params)

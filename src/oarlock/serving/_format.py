@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from oarlock._checks import check_format_version
 from oarlock._compat import without_source_locations
 from oarlock._files import naming, replacing
 
@@ -114,11 +115,7 @@ class Export:
         with self.reading():
             self.description: dict[str, Any] = json.loads((path / DESCRIPTION).read_bytes())
             version = self.description["format_version"]
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version!r}, and this Oarlock reads {FORMAT_VERSION}. "
-                "Upgrade Oarlock."
-            )
+        check_format_version(path, version, FORMAT_VERSION)
         with self.reading():
             self._arrays = _mapped(path / _WEIGHTS)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._checks import check_choice, check_integer, difference
+from oarlock._checks import check_choice, check_integer, check_optimizer, difference
 from oarlock._compat import first_device
 from oarlock.embedding import Embedding
 from oarlock.parallel import _link
@@ -321,8 +321,7 @@ def _update(metrics: Metrics, outputs: Any) -> None:
 
 
 def _check_parts(mask: Any, optimizer: Any, embedding: object, metrics: object) -> None:
-    if not all(hasattr(optimizer, name) for name in ("init", "update")):
-        raise TypeError(f"optimizer needs Optax's init and update, got {optimizer!r}.")
+    check_optimizer(optimizer)
     if not isinstance(embedding, Embedding | None):
         raise TypeError(f"embedding must be an oarlock.Embedding, got {type(embedding).__name__}.")
     if metrics is not None and not callable(metrics):

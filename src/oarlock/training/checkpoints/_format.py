@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock._checks import check_format_version
 from oarlock._files import replacing
 from oarlock.parallel import _link
 from oarlock.parallel._regions import Index, Named, overlap
@@ -74,11 +75,7 @@ class Checkpoint:
                 raise ValueError
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise self._damaged(f"{MANIFEST} is missing, cut off or changed") from None
-        if (version := contents.pop("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this Oarlock reads {FORMAT_VERSION}. "
-                "Upgrade Oarlock."
-            )
+        check_format_version(path, contents.pop("format_version"), FORMAT_VERSION)
         self.arrays = {
             name: Named(name, tuple(array["shape"]), jnp.dtype(array["dtype"]))
             for name, array in contents.pop("arrays").items()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field, PositiveInt
 
-from oarlock._checks import suggest
+from oarlock._checks import check_format_version, suggest
 from oarlock.data._schema import Use
 
 #: Of the config, and of the run folder that holds it.
@@ -38,11 +38,7 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             values = tomllib.loads(path.read_text("utf-8-sig"))
         except ValueError as error:
             raise ValueError(f"{path} is not UTF-8 TOML: {error}.") from None
-        if values.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {values['format_version']!r}, and this Oarlock reads "
-                f"{FORMAT_VERSION}. Upgrade Oarlock."
-            )
+        check_format_version(path, values.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         return cls._checked(values, f"{path}: ")
 
     def replace(self, **changes: Any) -> Self:
