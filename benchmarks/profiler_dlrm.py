@@ -1,4 +1,4 @@
-"""What the profiler says of the DLRM workload, and what its idle server costs the step.
+"""What the profiler says of the DLRM workload, and what its server costs the step.
 
 python benchmarks/profiler_dlrm.py [FOLDER]     # keeps the captures, if given a folder
 """
@@ -8,6 +8,7 @@ import inspect
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 from models import dlrm
 
 import oarlock as ol
+from oarlock.profiler._profile import load
 
 
 def with_slow_line(model):
@@ -71,6 +73,31 @@ def idle_cost(job, rounds=120):
         print(f"an idle server's processor time: {(time.process_time() - start) / 5:.3%} of a core")
 
 
+def continuous_cost(job, folder, seconds=100):
+    """Steps before, during and after continuous profiling, which lasts over several renewals."""
+
+    def mean_step(seconds):
+        times, end = [], time.monotonic() + seconds
+        while time.monotonic() < end:
+            times += job.run(5)
+        return np.mean(times)
+
+    with ol.profiler.start_server(0) as server:
+        before = mean_step(seconds / 4)
+        ol.profiler.start_continuous(server.address)
+        during = mean_step(seconds)
+        paths = ol.profiler.snapshot(server.address, folder)
+        ol.profiler.stop_continuous(server.address)
+        after = mean_step(seconds / 4)
+    steps = ", ".join(f"{1000 * own:.1f}" for own in (before, during, after))
+    print(f"step before, during and after continuous profiling: {steps} ms")
+    files = [next(Path(path).iterdir()) for path in paths]
+    print("a snapshot's files:", *(f"{file.stat().st_size / 1e6:.0f} MB" for file in files))
+    starts = [load(str(file)).origin_ns / 1e9 for file in files]
+    gap_s = starts[1] - starts[0] - ol.profiler.read(paths[0]).breakdown.time_us / 1e6
+    print(f"not recorded between them: {gap_s:.2f} s")
+
+
 def main(folder):
     job = Job(dlrm())
     plain_ms = 1000 * np.median(job.run(10))
@@ -82,6 +109,7 @@ def main(folder):
     print(f"time with a source line or scope: {sum(op.share for op in placed):.1%}", end="")
     print(f", or {own:.1%} without those taken from a neighbour")
     idle_cost(job)
+    continuous_cost(job, f"{folder}/continuous")
 
     del job
     model, planted = with_slow_line(dlrm())

@@ -23,7 +23,11 @@ step(np.ones((64, 64), np.float32))
 jax.profiler.start_server(9012)
 (thread := threading.Thread(target=work)).start()
 try:
-    ol.profiler.capture("127.0.0.1:9012", sys.argv[1], duration_s=0.2)
+    ol.profiler.capture("127.0.0.1:9012", f"{sys.argv[1]}/capture", duration_s=0.2)
+    ol.profiler.start_continuous("127.0.0.1:9012")
+    step(np.ones((64, 64), np.float32)).block_until_ready()
+    ol.profiler.snapshot("127.0.0.1:9012", f"{sys.argv[1]}/snapshot")
+    ol.profiler.stop_continuous("127.0.0.1:9012")
     print(*monitor(["127.0.0.1:9012"], 0.2, 1))
 finally:
     done.set()

@@ -83,10 +83,12 @@ def reply(name="dot.1"):
 
 
 def call(address, service, method, **fields):
-    request = getattr(messages, f"{method}Request")(**fields).SerializeToString()
+    request, response = _rpc.messages_of(method)
     with _rpc.connect(address) as channel:
-        data = channel.unary_unary(f"/{service}/{method}")(request, timeout=30)
-    return getattr(messages, f"{method}Response").FromString(data)
+        data = channel.unary_unary(f"/{service}/{method}")(
+            request(**fields).SerializeToString(), 30
+        )
+    return response.FromString(data)
 
 
 def test_capture_from_our_server(job, tmp_path, capsys):
@@ -109,7 +111,8 @@ def test_our_client_captures_from_jaxs_server(tmp_path):
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     script = Path(__file__).with_name("jax_server.py")
     out = subprocess.check_output([*isolated, sys.executable, script, tmp_path], text=True)
-    assert ol.profiler.read(tmp_path).ops[0].category == "matmul"
+    for name in "capture", "snapshot":
+        assert ol.profiler.read(tmp_path / name).ops[0].category == "matmul"
     assert " ms" in out and "input wait unknown" in out
 
 
@@ -183,8 +186,9 @@ def test_workers_are_captured_at_once_and_one_that_fails_is_named(worker, tmp_pa
     together = threading.Barrier(2, timeout=20)
     good = [worker(lambda _: reply(f"dot.{together.wait()}")) for _ in range(2)]
     bad = worker(lambda context: context.abort(grpc.StatusCode.INTERNAL, "no tracer"))
-    with pytest.warns(UserWarning, match=f"{bad}: no tracer"):
+    with pytest.warns(UserWarning, match=f"{bad}: no tracer") as warned:
         path = ol.profiler.capture([",".join(good), bad], tmp_path)
+    assert warned[0].filename == __file__
     assert {op.name for op in ol.profiler.read(path).ops} == {"dot.0", "dot.1"}
     with pytest.raises(ConnectionError, match="damaged"):
         ol.profiler.capture(worker(lambda _: {"xspace": b"\n\x09"}), tmp_path)
@@ -224,6 +228,103 @@ def test_an_address_that_does_not_answer(tmp_path, capsys, monkeypatch, is_liste
 def test_a_bad_address(address):
     with pytest.raises(ValueError, match="HOST:PORT"):
         _rpc.split(address)
+
+
+class TestContinuous:
+    @pytest.fixture
+    def address(self):
+        STEP(ONES)
+        with ol.profiler.start_server(0) as self.server:
+            yield self.server.address
+
+    def run(self, steps):
+        for _ in range(steps):
+            STEP(ONES).block_until_ready()
+
+    def renew(self):
+        """Lets the job's own thread do it, as if the time had come."""
+        continuous = self.server._continuous
+        due = continuous._due = time.monotonic()
+        threading.Thread(target=continuous._follow).start()
+        while continuous._due == due:
+            time.sleep(0.001)
+        with continuous._turn:
+            pass
+
+    def steps_in(self, paths):
+        return [ol.profiler.read(path).ops[0].occurrences for path in paths]
+
+    def test_a_snapshot_has_what_ran_since_the_last(self, address, tmp_path, capsys):
+        for _ in range(2):
+            assert command(capsys, "start", address)[0] == 0
+        self.run(3)
+        _, out, _ = command(capsys, "snapshot", address, "--out", tmp_path, "--json")
+        assert self.steps_in(json.loads(out)["paths"]) == [3]
+        self.run(2)
+        assert self.steps_in(ol.profiler.snapshot(address, tmp_path)) == [2]
+        with pytest.raises(ValueError, match="No operation has run"):
+            ol.profiler.snapshot(address, tmp_path)
+        with pytest.raises(ConnectionError, match="Take a snapshot"):
+            ol.profiler.capture(address, tmp_path)
+        for _ in range(2):
+            assert command(capsys, "stop", address)[0] == 0
+        status, _, error = command(capsys, "snapshot", address, "--out", tmp_path)
+        assert status == 2 and "oarlock profile start" in error
+
+    @pytest.mark.parametrize(
+        ("between_renewals", "kept"),
+        [([1, 2, 3, 4], [3, 4]), ([5, 0, 0], [5]), ([2, 0, 1], [2, 1])],
+    )
+    def test_it_keeps_the_last_recordings_in_which_anything_ran(
+        self, address, tmp_path, between_renewals, kept
+    ):
+        ol.profiler.start_continuous(address)
+        for steps in between_renewals:
+            self.renew()
+            self.run(steps)
+        assert self.steps_in(ol.profiler.snapshot(address, tmp_path)) == kept
+        assert self.steps_in([tmp_path]) == kept[-1:]
+
+    def test_it_renews_by_itself(self, address, monkeypatch):
+        monkeypatch.setattr("oarlock.profiler._continuous._RENEWAL_S", 0.01)
+        ol.profiler.start_continuous(address)
+        deadline = time.monotonic() + 30
+        while not self.server._continuous._earlier:
+            self.run(1)
+            assert time.monotonic() < deadline
+
+    def test_a_folder_that_cannot_be_made_costs_no_data(self, address, tmp_path):
+        ol.profiler.start_continuous(address)
+        self.run(2)
+        (tmp_path / "file").touch()
+        with pytest.raises(NotADirectoryError):
+            ol.profiler.snapshot(address, tmp_path / "file")
+        assert self.steps_in(ol.profiler.snapshot(address, tmp_path)) == [2]
+
+    def test_it_shares_the_profiler(self, address, tmp_path):
+        with ol.profiler.record(tmp_path), pytest.raises(ConnectionError, match="cannot start"):
+            ol.profiler.start_continuous(address)
+        ol.profiler.start_continuous(address)
+        self.server.close()
+        with ol.profiler.record(tmp_path) as path:
+            self.run(1)
+        assert self.steps_in([path]) == [1]
+
+    def test_xprofs_client_and_xlas_status_codes(self, address, xprof, tmp_path):
+        def refusal(method):
+            with pytest.raises(grpc.RpcError) as error:
+                call(address, _rpc.PROFILER, method)
+            return error.value.code().name
+
+        xprof.start_continuous_profiling(address, {})
+        assert refusal("StartContinuousProfiling") == "ALREADY_EXISTS"
+        self.run(1)
+        self.renew()
+        self.run(4)
+        xprof.get_snapshot(address, str(tmp_path))
+        assert self.steps_in([tmp_path]) == [4]
+        xprof.stop_continuous_profiling(address)
+        assert refusal("StopContinuousProfiling") == refusal("GetSnapshot") == "NOT_FOUND"
 
 
 class TestAnalysis:

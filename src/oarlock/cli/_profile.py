@@ -21,13 +21,14 @@ _PROFILE = "An .xplane.pb file, a Chrome trace, or a folder, for its latest capt
 _Workers = Annotated[
     list[str], typer.Argument(metavar="HOST:PORT...", help="Each worker's profile server.")
 ]
+_Out = Annotated[str, typer.Option(help="It goes under this folder's plugins/profile/.")]
 _Top = Annotated[int, typer.Option(help="Rows in each table.")]
 
 
 @app.command("capture")
 def _capture(
     workers: _Workers,
-    out: Annotated[str, typer.Option(help="It goes under this folder's plugins/profile/.")] = ".",
+    out: _Out = ".",
     duration: Annotated[float, typer.Option(help="In seconds, up to 60.")] = 2.0,
     attempts: Annotated[int, typer.Option(help="How often to try while nothing runs.")] = 3,
     python: Annotated[bool, typer.Option("--python", help="Record Python's calls too.")] = False,
@@ -39,9 +40,40 @@ def _capture(
     path = capture_to(workers, out, duration, attempts, python, note)
     if as_json:
         print(json.dumps({"path": path}))
+    else:
+        _announce(path)
+
+
+@app.command("start")
+def _start(workers: _Workers) -> None:
+    """Have a running job keep its recent past, for snapshots."""
+    from oarlock.profiler import start_continuous
+
+    start_continuous(workers)
+    print("Recording, until `oarlock profile stop`. To fetch the recent past:")
+    print(f"  {shlex.join(['oarlock', 'profile', 'snapshot', *workers])}")
+
+
+@app.command("snapshot")
+def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None:
+    """Fetch what a job has kept since `start` or the last snapshot."""
+    from oarlock.profiler._snapshots import snapshot_to
+
+    paths = snapshot_to(workers, out, note)
+    if as_json:
+        print(json.dumps({"paths": paths}))
         return
-    print(f"Wrote {printable(path)}. To see where the time went:")
-    print(f"  {printable(shlex.join(['oarlock', 'profile', 'report', path]))}")
+    for path in paths[:-1]:
+        print(f"Wrote {printable(path)}, with the time before.")
+    _announce(paths[-1])
+
+
+@app.command("stop")
+def _stop(workers: _Workers) -> None:
+    """End what `start` began. The job goes on."""
+    from oarlock.profiler import stop_continuous
+
+    stop_continuous(workers)
 
 
 @app.command("monitor")
@@ -121,3 +153,8 @@ def _serve(
         print(printable(f"Serving {folder} at {server.address}."), flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             threading.Event().wait()
+
+
+def _announce(path: str) -> None:
+    print(f"Wrote {printable(path)}. To see where the time went:")
+    print(f"  {printable(shlex.join(['oarlock', 'profile', 'report', path]))}")

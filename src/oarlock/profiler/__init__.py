@@ -9,8 +9,19 @@ if TYPE_CHECKING:
     from oarlock.profiler._profile import Profile, read
     from oarlock.profiler._record import record
     from oarlock.profiler._server import start_server
+    from oarlock.profiler._snapshots import snapshot, start_continuous, stop_continuous
 
-__all__ = ["Profile", "capture", "diff", "read", "record", "start_server"]
+__all__ = [
+    "Profile",
+    "capture",
+    "diff",
+    "read",
+    "record",
+    "snapshot",
+    "start_continuous",
+    "start_server",
+    "stop_continuous",
+]
 
 _MODULES = {
     "Profile": "_profile",
@@ -18,7 +29,10 @@ _MODULES = {
     "diff": "_diff",
     "read": "_profile",
     "record": "_record",
+    "snapshot": "_snapshots",
+    "start_continuous": "_snapshots",
     "start_server": "_server",
+    "stop_continuous": "_snapshots",
 }
 
 

@@ -16,7 +16,7 @@ from oarlock.profiler._monitor import summarize
 from oarlock.profiler._wire import messages
 
 #: For a job to gather and send a profile, beyond the time that it records.
-_GRACE_S = 120
+GRACE_S = 120
 #: For a job's answer to a call that takes no time.
 _ANSWER_S = 5
 
@@ -26,6 +26,11 @@ class Outcome(NamedTuple):
     data: dict[str, bytes]
     errors: dict[str, str]
     is_interrupted: bool = False
+
+    def warn_of_absent(self, workers: Sequence[str], warn: Callable[[str], None]) -> None:
+        for worker in workers:
+            if worker not in self.data:
+                warn(self.errors.get(worker, f"No operation ran on {worker}."))
 
 
 def capture(
@@ -52,7 +57,7 @@ def capture(
         duration_s,
         attempts,
         python,
-        lambda text: warnings.warn(text, stacklevel=4),
+        lambda text: warnings.warn(text, stacklevel=5),
     )
 
 
@@ -80,12 +85,15 @@ def capture_to(
             f"No operation ran on {', '.join(workers)} during the capture, so nothing is written. "
             "Try while the job takes steps, or with a longer duration or more attempts."
         )
+    path = save(folder, outcome.data)
+    outcome.warn_of_absent(workers, warn)
+    return path
+
+
+def save(folder: _remote.Location, data: dict[str, bytes]) -> str:
     path = _folder.session_path(folder, _folder.new_session(folder))
-    for worker, data in outcome.data.items():
-        _remote.write(_folder.file_path(path, worker), data)
-    for worker in workers:
-        if worker not in outcome.data:
-            warn(outcome.errors.get(worker, f"No operation ran on {worker}."))
+    for worker, own in data.items():
+        _remote.write(_folder.file_path(path, worker), own)
     return path
 
 
@@ -97,10 +105,7 @@ def monitor(addresses: Sequence[str], duration_s: float, samples: int) -> Iterat
     )
     with connected(workers) as channels:
         for _ in itertools.repeat(None, check_integer("samples", samples, 1)):
-            calls = {
-                w: _rpc.call(c, "Monitor", request, duration_s + _GRACE_S)
-                for w, c in channels.items()
-            }
+            calls = call_all(channels, "Monitor", request, duration_s + GRACE_S)
             # JAX's own server has no Monitor, so its samples are worked out here.
             plain = {
                 w: channels[w]
@@ -111,7 +116,11 @@ def monitor(addresses: Sequence[str], duration_s: float, samples: int) -> Iterat
             if outcome.is_interrupted:
                 return
             for worker, call in calls.items():
-                if error := outcome.errors.get(worker) if worker in plain else _error(worker, call):
+                if (
+                    error := outcome.errors.get(worker)
+                    if worker in plain
+                    else error_of(worker, call)
+                ):
                     raise ConnectionError(error)
                 reply = (
                     summarize(outcome.data.get(worker), True) if worker in plain else call.result()
@@ -151,7 +160,7 @@ def request_for(session: str, duration_s: float, python: bool) -> Any:
     )
     return messages.ProfileRequest(
         duration_ms=milliseconds,
-        tools=["xplane.pb"],
+        tools=[_rpc.LATEST],
         opts=options,
         session_id=session,
         emit_xspace=True,
@@ -159,23 +168,32 @@ def request_for(session: str, duration_s: float, python: bool) -> Any:
 
 
 def collect(channels: dict[str, Any], request: Any) -> Outcome:
-    timeout_s, is_interrupted = _rpc.duration_of(request) + _GRACE_S, False
-    calls = {
-        w: _rpc.call(channel, "Profile", request, timeout_s) for w, channel in channels.items()
-    }
+    timeout_s, is_interrupted = _rpc.duration_of(request) + GRACE_S, False
+    calls = call_all(channels, "Profile", request, timeout_s)
     try:
         for call in calls.values():
             call.exception()
     except KeyboardInterrupt:
         _terminate(channels, request.session_id)
         is_interrupted = True
-    outcome = Outcome({}, {}, is_interrupted)
+    return outcome_of(calls)._replace(is_interrupted=is_interrupted)
+
+
+def call_all(
+    channels: dict[str, Any], method: str, request: Any, timeout_s: float
+) -> dict[str, Any]:
+    return {w: _rpc.call(channel, method, request, timeout_s) for w, channel in channels.items()}
+
+
+def outcome_of(calls: dict[str, Any], name: str = _rpc.LATEST) -> Outcome:
+    outcome = Outcome({}, {})
     for worker, call in calls.items():
-        if error := _error(worker, call):
+        if error := error_of(worker, call):
             outcome.errors[worker] = error
             continue
         reply = call.result()
-        data = reply.xspace or next((t.data for t in reply.tool_data if t.name == "xplane.pb"), b"")
+        named = next((tool.data for tool in reply.tool_data if tool.name == name), b"")
+        data = (name == _rpc.LATEST and reply.xspace) or named
         try:
             if _xplane.has_operations(data):
                 outcome.data[worker] = data
@@ -186,13 +204,11 @@ def collect(channels: dict[str, Any], request: Any) -> Outcome:
 
 def _terminate(channels: dict[str, Any], session: str) -> list[str]:
     request = messages.TerminateRequest(session_id=session)
-    calls = {
-        w: _rpc.call(channel, "Terminate", request, _ANSWER_S) for w, channel in channels.items()
-    }
-    return [error for worker, call in calls.items() if (error := _error(worker, call))]
+    calls = call_all(channels, "Terminate", request, _ANSWER_S)
+    return [error for worker, call in calls.items() if (error := error_of(worker, call))]
 
 
-def _error(worker: str, call: Any) -> str | None:
+def error_of(worker: str, call: Any) -> str | None:
     """Waits for the call."""
     match call.code():
         case grpc.StatusCode.OK:
@@ -202,6 +218,8 @@ def _error(worker: str, call: Any) -> str | None:
                 f"No profile server answers at {worker}. A job starts one with --profile-server or "
                 "oarlock.profiler.start_server, and listens on loopback unless it names a host."
             )
+        case grpc.StatusCode.NOT_FOUND:
+            return f"{worker} does not record continuously. Begin with `oarlock profile start`."
         case grpc.StatusCode.UNIMPLEMENTED:
             return f"{worker} is a gRPC server, but not a job's profile server."
         case grpc.StatusCode.RESOURCE_EXHAUSTED:

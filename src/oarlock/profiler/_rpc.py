@@ -12,6 +12,15 @@ from oarlock.profiler._wire import messages
 PROFILER, ANALYSIS = "tensorflow.ProfilerService", "tensorflow.ProfileAnalysis"
 DEFAULT_DURATION_S, MAX_DURATION_S = 2.0, 60
 MAX_REQUEST_BYTES, MAX_REPLY_BYTES = 2**16, 2**30
+START, STOP, SNAPSHOT = "StartContinuousProfiling", "StopContinuousProfiling", "GetSnapshot"
+#: The names in `tool_data` of a profile, and of the one before it in a snapshot.
+LATEST, EARLIER = "xplane.pb", "earlier_xplane"
+#: The methods whose request and reply are not named after them.
+_MESSAGES = {
+    START: (messages.ProfileRequest, messages.Empty),
+    STOP: (messages.Empty, messages.Empty),
+    SNAPSHOT: (messages.Empty, messages.ProfileResponse),
+}
 _ADDRESS = re.compile(r"(?:([\w.-]+|\[[\da-fA-F:.]+\]):)?(\d{1,5})", re.ASCII)
 
 
@@ -43,9 +52,15 @@ def duration_of(request: Any) -> float:
     return check_duration(milliseconds / 1000 or DEFAULT_DURATION_S)
 
 
+def messages_of(method: str) -> tuple[Any, ...]:
+    """The classes of its request and its reply."""
+    named = (getattr(messages, method + ending) for ending in ("Request", "Response"))
+    return _MESSAGES.get(method) or tuple(named)
+
+
 def call(channel: Any, method: str, request: Any, timeout_s: float) -> Any:
     """The future of a reply from a job's service."""
-    reply = getattr(messages, f"{method}Response").FromString
+    reply = messages_of(method)[1].FromString
     stub = channel.unary_unary(f"/{PROFILER}/{method}", type(request).SerializeToString, reply)
     return stub.future(request, timeout=timeout_s)
 
@@ -79,9 +94,7 @@ class Server:
             raise ValueError(f"Cannot listen on {address}: gRPC would take it for a file.")
         handlers = {
             name: grpc.unary_unary_rpc_method_handler(
-                method,
-                getattr(messages, f"{name}Request").FromString,
-                getattr(messages, f"{name}Response").SerializeToString,
+                method, messages_of(name)[0].FromString, messages_of(name)[1].SerializeToString
             )
             for name, method in methods.items()
         }

@@ -1,12 +1,16 @@
 """ProfilerService, through which others profile this process."""
 
+import contextlib
+import functools
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
 from oarlock.profiler import _rpc, _xplane
+from oarlock.profiler._continuous import Continuous
 from oarlock.profiler._monitor import summarize
 from oarlock.profiler._record import BusyError, Recording
 from oarlock.profiler._wire import messages
@@ -34,7 +38,16 @@ class _JobServer(_rpc.Server):
     def __init__(self, address: str | int) -> None:
         #: The session's name and the way to end it, for each call that waits or records.
         self._captures: dict[threading.Event, str] = {}
-        methods = {"Profile": self._profile, "Terminate": self._terminate, "Monitor": self._monitor}
+        self._continuous: Continuous | None = None
+        self._turn = threading.Lock()
+        methods = {
+            "Profile": self._profile,
+            "Terminate": self._terminate,
+            "Monitor": self._monitor,
+            _rpc.START: self._start,
+            _rpc.STOP: self._stop,
+            _rpc.SNAPSHOT: self._snapshot,
+        }
         super().__init__(address, _rpc.PROFILER, methods)
 
     def close(self) -> None:
@@ -42,6 +55,8 @@ class _JobServer(_rpc.Server):
         for ended in list(self._captures):
             ended.set()
         super().close()
+        if self._continuous:
+            self._continuous.close()
 
     def _profile(self, request: Any, context: Any) -> Any:
         data = self._record(request, context)
@@ -49,7 +64,7 @@ class _JobServer(_rpc.Server):
             return messages.ProfileResponse(empty_trace=True)
         if request.emit_xspace:
             return messages.ProfileResponse(xspace=data)
-        return messages.ProfileResponse(tool_data=[{"name": "xplane.pb", "data": data}])
+        return messages.ProfileResponse(tool_data=[{"name": _rpc.LATEST, "data": data}])
 
     def _terminate(self, request: Any, context: Any) -> Any:
         for ended, session in list(self._captures.items()):
@@ -61,21 +76,63 @@ class _JobServer(_rpc.Server):
         sample = messages.ProfileRequest(duration_ms=request.duration_ms or 1000)
         return summarize(self._record(sample, context), request.timestamp)
 
+    def _start(self, request: Any, context: Any) -> Any:
+        with self._turn, _refusing(context):
+            if self._continuous:
+                context.abort(grpc.StatusCode.ALREADY_EXISTS, "It records continuously already.")
+            self._continuous = Continuous(functools.partial(_begin, request.opts))
+        return messages.Empty()
+
+    def _stop(self, request: Any, context: Any) -> Any:
+        with self._turn, _refusing(context):
+            continuous, self._continuous = self._running(context), None
+            continuous.close()
+        return messages.Empty()
+
+    def _snapshot(self, request: Any, context: Any) -> Any:
+        with self._turn, _refusing(context):
+            taken = self._running(context).snapshot()
+        if not taken:
+            return messages.ProfileResponse(empty_trace=True)
+        reply = messages.ProfileResponse(xspace=taken[-1])
+        if len(taken) > 1 and sum(map(len, taken)) < _rpc.MAX_REPLY_BYTES - 100:
+            reply.tool_data.add(name=_rpc.EARLIER, data=taken[0])
+        return reply
+
+    def _running(self, context: Any) -> Continuous:
+        return self._continuous or context.abort(
+            grpc.StatusCode.NOT_FOUND, "It does not record continuously."
+        )
+
     def _record(self, request: Any, context: Any) -> bytes:
+        if self._continuous:
+            way_out = "Take a snapshot, or end that with `oarlock profile stop`."
+            context.abort(grpc.StatusCode.INTERNAL, f"It records continuously. {way_out}")
         ended, options = threading.Event(), request.opts
         context.add_callback(ended.set)
         self._captures[ended] = request.session_id
         try:
-            duration_s = _rpc.duration_of(request)
-            ended.wait(min(max(options.start_timestamp_ns / 1e9 - time.time(), 0), _MAX_DELAY_S))
-            # A CPU's operations are host events, which are recorded from level 2.
-            level = min(max(options.host_tracer_level, 2), 3)
-            recording = Recording(options.python_tracer_level > 0, level)
-            ended.wait(duration_s)
-            return recording.stop()
-        except ValueError as error:
-            return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except (BusyError, OSError) as error:
-            return context.abort(grpc.StatusCode.INTERNAL, str(error))
+            with _refusing(context):
+                duration_s = _rpc.duration_of(request)
+                delay_s = options.start_timestamp_ns / 1e9 - time.time()
+                ended.wait(min(max(delay_s, 0), _MAX_DELAY_S))
+                recording = _begin(options)
+                ended.wait(duration_s)
+                return recording.stop()
         finally:
             del self._captures[ended]
+
+
+def _begin(options: Any) -> Recording:
+    # A CPU's operations are host events, which are recorded from level 2.
+    return Recording(options.python_tracer_level > 0, min(max(options.host_tracer_level, 2), 3))
+
+
+@contextlib.contextmanager
+def _refusing(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except (BusyError, OSError) as error:
+        context.abort(grpc.StatusCode.INTERNAL, str(error))

@@ -51,6 +51,7 @@ _FIELDS = {
     "ProfileResponse": "tool_data 6 ToolData*, empty_trace 7 bool, xspace 8 bytes",
     "TerminateRequest": "session_id 1 string",
     "TerminateResponse": "",
+    "Empty": "",
     "MonitorRequest": "duration_ms 1 uint64, monitoring_level 2 int32, timestamp 3 bool",
     "MonitorResult": """response_type 1 int32, device_idle_time_percent 2 double,
         matrix_unit_utilization_percent 3 double, step_time_ms_avg 4 double,
