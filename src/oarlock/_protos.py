@@ -1,4 +1,4 @@
-"""Protobuf messages from short descriptions."""
+"""Protobuf messages from short descriptions, and the checksum in TensorFlow's files of them."""
 
 import types
 from collections.abc import Mapping
@@ -35,3 +35,7 @@ def messages(described: Mapping[str, str]) -> Any:
     pool.Add(file)
     find = pool.FindMessageTypeByName
     return types.SimpleNamespace(**{n: message_factory.GetMessageClass(find(n)) for n in described})
+
+
+def masked(crc32c: int) -> int:
+    return ((crc32c >> 15 | crc32c << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -95,6 +95,15 @@ def read(file: Location) -> bytes:
         return system.cat_file(path)
 
 
+def read_part(file: Location, start: int, size: int) -> bytes:
+    """Fewer bytes if the file ends sooner."""
+    if not is_remote(file):
+        with open(file, "rb") as local:
+            return os.pread(local.fileno(), size, start)
+    with _store(file) as (system, path):
+        return system.cat_file(path, start=start, end=start + size)
+
+
 def write(file: Location, contents: bytes) -> None:
     """All of it or nothing. Missing folders are made."""
     if is_remote(file):

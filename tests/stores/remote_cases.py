@@ -1,5 +1,6 @@
 import os
 import socket
+from pathlib import Path
 
 import pytest
 import s3fs
@@ -7,7 +8,7 @@ import s3fs
 import oarlock as ol
 from oarlock import _remote
 from oarlock.training._folder import Folder
-from tests.training.models import line
+from tests.training.models import assert_equal, line
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -101,3 +102,13 @@ def test_a_url_of_no_store(url, message, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match=message):
             line(**options)
     assert not os.listdir()
+
+
+def test_tensorflows_checkpoints(bucket, s3):
+    local = Path(__file__).parents[1] / "training/tensorflow"
+    s3.put(str(local), f"{bucket}/tf", recursive=True)
+    for name in "estimator", "shards/ckpt", "saved_model/":
+        read = ol.training.read_tensorflow
+        assert_equal(dict(read(f"{bucket}/tf/{name}")), dict(read(local / name)))
+    with pytest.raises(ValueError, match="There is no TensorFlow checkpoint"):
+        ol.training.read_tensorflow(f"{bucket}/tf/none")

@@ -6,6 +6,7 @@ from oarlock.training._metrics import BinaryMetrics, RegressionMetrics
 from oarlock.training._profiling import ProfileServer, Profiling
 from oarlock.training._trainer import Trainer
 from oarlock.training._warm import WarmStart
+from oarlock.training.tensorflow import read_tensorflow
 
 __all__ = [
     "BinaryMetrics",
@@ -17,4 +18,5 @@ __all__ = [
     "Trainer",
     "WarmStart",
     "load_batch",
+    "read_tensorflow",
 ]

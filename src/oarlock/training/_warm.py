@@ -1,9 +1,9 @@
-"""Initial values from another run."""
+"""Initial values from another run, or from arrays."""
 
 import os
 import re
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock._checks import matching, suggest
-from oarlock._remote import is_remote
+from oarlock._remote import Location, is_remote
 from oarlock._trees import by_name
 from oarlock.embedding import Embedding, _stored
 from oarlock.parallel._placing import to_host
@@ -31,18 +31,20 @@ class WarmStart:
 
     Attributes:
         source: A run's folder, for its best checkpoint or else its latest; or one checkpoint.
-            It may be an s3:// or gs:// URL.
+            It may be an s3:// or gs:// URL. Or arrays by name, as `read_tensorflow` gives.
         pattern: A regular expression. Names in which it is not found start afresh.
-        renamed: From a name here to the name in `source`.
+        renamed: From a name here to the name in `source`. If that has arrays by name, this also
+            says which of the optimizers' state to take: "table/NAME/slots/SLOT", "embedding/step",
+            and paths such as "optimizer/0/mu/w".
         vocabularies: By name, the (old, new) values that the first rows stand for. A value keeps
             its row's contents, a new one starts afresh, and rows after the values, such as those
             for unknown ones, move up or down with the end of the list. Without one, a table may
             have grown at its end.
         with_optimizer_state: Also take their slots and moments, and the optimizers' step counts,
-            so that schedules go on from where they were.
+            so that schedules go on from where they were. It is for a run.
     """
 
-    source: str | os.PathLike[str]
+    source: str | os.PathLike[str] | Mapping[str, Any]
     pattern: str = ""
     _: KW_ONLY
     renamed: Mapping[str, str] = field(default_factory=dict)
@@ -57,13 +59,17 @@ def warm_started(
     tables = {f"table/{name}": name for name in (embedding._tables if embedding else ())}
     known = [*(name for name in leaves if name.split("/")[0] == "params"), *tables]
     chosen = sorted(matching("pattern", start.pattern, known))
-    for name in (*start.renamed, *start.vocabularies):
-        if name not in chosen:
-            raise ValueError(f"{name!r} is not among the names to load. {suggest(name, chosen)}")
-    if start.with_optimizer_state:
-        start, moments = _with_moments(start, leaves, chosen)
-        chosen += moments
-    saved = _read(start, chosen, tables)
+    _check_among(start.vocabularies, chosen)
+    if isinstance(start.source, Mapping):
+        start, saved = _given(start, start.source, leaves, chosen, embedding)
+        chosen += [name for name in saved if name.startswith("optimizer")]
+    else:
+        source = start.source
+        _check_among(start.renamed, chosen)
+        if start.with_optimizer_state:
+            start, moments = _with_moments(start, leaves, chosen)
+            chosen += moments
+        saved = _read(start, source, chosen, tables)
 
     for name in (name for name in chosen if name not in tables):
         fresh = raw(leaves[name])
@@ -91,6 +97,44 @@ def warm_started(
     return state._replace(tables=embedding.init(key, weights=weights, slots=slots, step=int(step)))
 
 
+def _check_among(names: Iterable[str], chosen: list[str]) -> None:
+    for name in names:
+        if name not in chosen:
+            raise ValueError(f"{name!r} is not among the names to load. {suggest(name, chosen)}")
+
+
+def _given(
+    start: WarmStart,
+    arrays: Mapping[str, Any],
+    leaves: Mapping[str, Any],
+    chosen: list[str],
+    embedding: Embedding | None,
+) -> tuple[WarmStart, dict[str, NDArray[Any]]]:
+    """The arrays under the names that a checkpoint gives them, and the settings to load those."""
+    if start.with_optimizer_state:
+        raise ValueError(
+            "with_optimizer_state is for a run's checkpoint. Of arrays by name, take each slot or "
+            'moment through renamed, as in {"table/item/slots/accumulator": "item/Adagrad"}.'
+        )
+    with_moments, optional = _with_moments(start, leaves, chosen)
+    for engine in embedding._engines if embedding else ():
+        own = [table.name for table in engine.stack.tables if f"table/{table.name}" in chosen]
+        optional += [_stored.stored_name(t, f"slots/{s}") for t in own for s in engine.stack.slots]
+    _check_among(start.renamed, [*chosen, *optional, *[_stored.STEP] * bool(embedding)])
+    theirs = {name: name for name in chosen} | dict(start.renamed)
+    for name, old in theirs.items():
+        if old not in arrays:
+            raise ValueError(
+                f"The warm start's arrays have no {old!r}. {suggest(old, arrays)} Say in renamed "
+                f"which is {name!r}, or narrow the pattern."
+            )
+    saved = {
+        name + "/weights" * (name in chosen and name not in leaves): np.asarray(arrays[old])
+        for name, old in theirs.items()
+    }
+    return replace(with_moments, renamed={}, with_optimizer_state=True), saved
+
+
 def _with_moments(
     start: WarmStart, leaves: Mapping[str, Any], chosen: list[str]
 ) -> tuple[WarmStart, list[str]]:
@@ -111,7 +155,9 @@ def _with_moments(
     return replace(start, renamed=renamed, vocabularies=vocabularies), moments
 
 
-def _read(start: WarmStart, chosen: list[str], tables: Mapping[str, str]) -> dict[str, Any]:
+def _read(
+    start: WarmStart, source: Location, chosen: list[str], tables: Mapping[str, str]
+) -> dict[str, Any]:
     def read(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
         stored = checkpoint.arrays
         wanted = {_stored.STEP} & stored.keys()
@@ -129,20 +175,21 @@ def _read(start: WarmStart, chosen: list[str], tables: Mapping[str, str]) -> dic
             wanted |= set(filter(re.compile(parts).fullmatch, stored))
         return checkpoint.read(wanted)
 
-    source = Path(start.source)
-    if source.name.isdecimal() and source.parent.name == "checkpoints":
-        url = os.fspath(start.source).rstrip("/").rsplit("/", 2)[0]
-        run = url if is_remote(start.source) else source.parent.parent
-        return series_in(run).load(int(source.name), read, warnings.warn)
-    return series_in(start.source).load("best", read, warnings.warn)
+    path = Path(source)
+    if path.name.isdecimal() and path.parent.name == "checkpoints":
+        url = os.fspath(source).rstrip("/").rsplit("/", 2)[0]
+        run = url if is_remote(source) else path.parent.parent
+        return series_in(run).load(int(path.name), read, warnings.warn)
+    return series_in(source).load("best", read, warnings.warn)
 
 
 def _fitted(start: WarmStart, name: str, old: NDArray[Any], fresh: Any) -> NDArray[Any]:
     fresh = np.array(fresh)
     is_mapped = name in start.vocabularies
     if old.shape[is_mapped:] != fresh.shape[is_mapped:]:
+        source = "its source" if isinstance(start.source, Mapping) else start.source
         raise ValueError(
-            f"{name!r} has shape {old.shape} in {start.source}, but {fresh.shape} now. "
+            f"{name!r} has shape {old.shape} in {source}, but {fresh.shape} now. "
             "Give its vocabularies, or narrow the pattern."
         )
     if not is_mapped:

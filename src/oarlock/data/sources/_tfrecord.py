@@ -9,7 +9,7 @@ import google_crc32c
 import pyarrow as pa
 from google.protobuf.message import DecodeError
 
-from oarlock._protos import messages
+from oarlock._protos import masked, messages
 from oarlock.data._cells import TEXT
 from oarlock.data.sources._records import Records
 from oarlock.data.sources._source import MAX_BYTES
@@ -30,8 +30,7 @@ _TYPES = {"bytes": TEXT, "float": pa.float32(), "int64": pa.int64()}
 
 
 def checksum(data: bytes) -> int:
-    crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return masked(google_crc32c.value(data))
 
 
 class TfRecord(Records):
