@@ -100,10 +100,14 @@ def in_a_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-if __name__ == "__main__":
+def measure_each(measure) -> None:
     for rows in map(int, sys.argv[2:] or [1_000_000, 10_000_000]):
         if not (path := Path(sys.argv[1]) / f"criteo-{rows}.txt").exists():
             in_a_process(write_criteo, path, rows, 0)
         print(f"{rows:,} rows")
         for name, value in in_a_process(measure, path).items():
             print(f"  {value:12,.1f} {name}", flush=True)
+
+
+if __name__ == "__main__":
+    measure_each(measure)

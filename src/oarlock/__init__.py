@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from oarlock import columns, cost, optim, parallel, profiler, serving, tracer, training
+    from oarlock.data._reader import Reader
     from oarlock.embedding import (
         Bags,
         Embedding,
@@ -24,6 +25,7 @@ __all__ = [
     "Embedding",
     "Feature",
     "Quantization",
+    "Reader",
     "Table",
     "Trainer",
     "columns",
@@ -42,7 +44,7 @@ _HOMES = dict.fromkeys(
     ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "pairwise_dots"],
     "embedding",
 )
-_HOMES |= {"Trainer": "training", "fit": "training.ranking._api"}
+_HOMES |= {"Reader": "data._reader", "Trainer": "training", "fit": "training.ranking._api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ def epoch(rows_at_a_time, seed, size=100, positions=None):
 
 
 def test_piles_mix_a_sorted_file_however_it_was_read(monkeypatch):
-    monkeypatch.setattr(_piles, "_PILE_BYTES", 4096)
+    monkeypatch.setattr(_piles, "PILE_BYTES", 4096)
     batches = epoch(700, (1, 0))
     assert sorted(np.concatenate(batches)) == list(range(ROWS))
     assert set(map(len, batches)) == {98, 99}

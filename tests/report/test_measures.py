@@ -121,7 +121,7 @@ def test_classes_and_quantities():
 
 
 def test_a_sample_is_capped_and_from_all_over_a_sorted_file(monkeypatch):
-    monkeypatch.setattr("oarlock.data._piles._PILE_BYTES", 2**15)
+    monkeypatch.setattr("oarlock.data._piles.PILE_BYTES", 2**15)
     monkeypatch.setattr(_measuring, "_SAMPLE_ROWS", 1000)
     piles, rows = Piles(shelf := Shelf(), 10_000, None), np.arange(10_000)
     piles.add({"row": rows, "weight": rows % 2}, np.ones(10_000, bool))

@@ -112,3 +112,10 @@ def test_tensorflows_checkpoints(bucket, s3):
         assert_equal(dict(read(f"{bucket}/tf/{name}")), dict(read(local / name)))
     with pytest.raises(ValueError, match="There is no TensorFlow checkpoint"):
         ol.training.read_tensorflow(f"{bucket}/tf/none")
+
+
+def test_a_reader_takes_its_share_of_a_pattern(bucket, s3):
+    for day in range(3):
+        s3.pipe_file(f"{bucket}/logs/day-{day}.csv", f"day\n{day}\n".encode())
+    reader = ol.Reader(f"{bucket}/logs/day-*.csv", {"day": int}, 5, shuffle=False, shard=(0, 2))
+    assert [batch.to_pydict() for batch in reader()] == [{"day": [0, 2]}]

@@ -5,8 +5,8 @@ and shuffles each, so even a sorted file is mixed throughout, and memory does no
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from oarlock.data._schema import Encoded
 from oarlock.data._shelf import Shelf
 
-_PILE_BYTES = 2**25
+PILE_BYTES = 2**25
 
 
 class Piles:
@@ -28,7 +28,7 @@ class Piles:
 
     def add(self, encoded: Encoded, is_chosen: NDArray[np.bool_]) -> None:
         self._type = np.dtype([(name, x.dtype, x.shape[1:]) for name, x in encoded.items()])
-        count = -(-self._most * self._type.itemsize // _PILE_BYTES)
+        count = -(-self._most * self._type.itemsize // PILE_BYTES)
         chosen = np.flatnonzero(is_chosen)
         if len(chosen) < len(is_chosen) / 4:
             # Picking rows field by field is slow, so it pays only for few.
@@ -43,7 +43,7 @@ class Piles:
         for name, values in encoded.items():
             records[name] = values
         start = self._shelf.put(
-            _taken(records, chosen[np.argsort(piles, kind="stable")]).view("u1")
+            self.take(records, chosen[np.argsort(piles, kind="stable")]).view("u1")
         )
         sizes = np.bincount(piles, minlength=count) * self._type.itemsize
         self._bounds.append(start + np.append(0, sizes).cumsum())
@@ -57,6 +57,23 @@ class Piles:
         parts = (self._shelf.get(own[pile], own[pile + 1] - own[pile]) for own in self._bounds)
         return np.frombuffer(b"".join(parts), self._type)
 
+    def take(self, records: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+        """As plain bytes, which NumPy copies far faster than it does fields."""
+        return records.view(f"V{records.itemsize}").take(rows).view(records.dtype)
+
+    def join(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate(parts)
+
+
+class Piled(Protocol):
+    rows: int
+
+    @property
+    def sizes(self) -> NDArray[np.int64]: ...
+    def read(self, pile: int) -> Any: ...
+    def take(self, records: Any, rows: NDArray[Any]) -> Any: ...
+    def join(self, parts: Sequence[Any]) -> Any: ...
+
 
 class Batches(Sequence[Any]):
     """Equal in size to within a row, so that no row weighs more for being in a short one.
@@ -66,38 +83,44 @@ class Batches(Sequence[Any]):
     """
 
     def __init__(
-        self, piles: Piles, size: int, finish: Callable[[Any, int], Any], seed: Sequence[int] = ()
+        self, piles: Piled, size: int, finish: Callable[[Any, int], Any], seed: Sequence[int] = ()
     ) -> None:
         self._piles, self._finish, self._seed = piles, finish, seed
         self._count = -(-piles.rows // size)
         self._order = self._shuffled(len(piles.sizes), 0)
         self._starts = np.append(0, piles.sizes[self._order]).cumsum()
-        self._held: tuple[int, Any, Any] = (-1, None, None)
+        self._held: tuple[int, Any] = (-1, None)
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, position: Any) -> Any:
         position = range(self._count)[position]
-        size, longer = divmod(self._piles.rows, self._count)
-        start, stop = (n * size + min(n, longer) for n in (position, position + 1))
-        parts = []
+        if isinstance(position, range):
+            return list(map(self.__getitem__, position))
+        start, stop, parts = self._start(position), self._start(position + 1), []
         while start < stop:
             turn = int(np.searchsorted(self._starts, start, "right")) - 1
-            if self._held[0] != turn:
+            # Another thread may replace what is held at any time.
+            if (held := self._held)[0] != turn:
                 records = self._piles.read(self._order[turn])
-                self._held = turn, records, self._shuffled(len(records), turn + 1)
-            rows = self._held[2][start - self._starts[turn] : stop - self._starts[turn]]
-            parts.append(_taken(self._held[1], rows))
-            start += len(rows)
-        return self._finish(np.concatenate(parts) if parts[1:] else parts[0], position)
+                if self._seed:
+                    # All at once, since a batch at a time would miss the cache for every cell.
+                    records = self._piles.take(records, self._shuffled(len(records), turn + 1))
+                held = self._held = turn, records
+            parts.append(held[1][start - self._starts[turn] : stop - self._starts[turn]])
+            start += len(parts[-1])
+        return self._finish(self._piles.join(parts), position)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's own would take an IndexError in `finish` for the end.
+        return (self[position] for position in range(self._count))
+
+    def _start(self, position: int) -> int:
+        size, longer = divmod(self._piles.rows, self._count)
+        return position * size + min(position, longer)
 
     def _shuffled(self, count: int, number: int) -> NDArray[np.int64]:
         if not self._seed:
             return np.arange(count)
         return np.random.default_rng([*self._seed, 4, number]).permutation(count)
-
-
-def _taken(records: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    """As plain bytes, which NumPy copies far faster than it does fields."""
-    return records.view(f"V{records.itemsize}").take(rows).view(records.dtype)

@@ -1,6 +1,7 @@
 """CSV and TSV, through DuckDB. Cells are read as text, so that parsing never changes an id."""
 
 import contextlib
+import functools
 import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from oarlock.data._cells import Cells, raw
 from oarlock.data._database import connect
@@ -48,6 +51,21 @@ class Delimited(Source):
             if self.has_header and expected.names:
                 self._pass_title(connection, expected.names)
         self._name_columns(self._dialect.first_row if self.has_header else self._numbered(expected))
+
+    def arrays(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        return ({n: cells.by_row() for n, cells in own.items()} for own in self.chunks(names))
+
+    def blank_rows(self, first: int, arrays: Sequence[Any]) -> NDArray[np.bool_]:
+        is_blank = np.all([pc.is_null(array) for array in arrays], 0)
+        if len(self.columns) == 1 or not is_blank.any():
+            return np.zeros_like(is_blank)
+        # The other columns decide, and few files make it necessary to read them.
+        return is_blank & self._is_blank[first : first + len(is_blank)]
+
+    @functools.cached_property
+    def _is_blank(self) -> NDArray[np.bool_]:
+        chunks = self._read(*self._plan(self.columns)[1:])
+        return np.concatenate([np.all(list(map(pc.is_null, own)), 0) for _, own in chunks])
 
     def _sniff(self, connection: Any, skip: int | None) -> _Dialect:
         # Left to itself, DuckDB explains a malformed row by skipping lines or by picking another

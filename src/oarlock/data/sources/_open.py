@@ -29,8 +29,7 @@ _TYPED: dict[str | None, Any] = {"parquet": Parquet, "json": JsonLines, "tfrecor
 @contextlib.contextmanager
 def opened(data: Any, expected: Expected, note: Callable[[str], None]) -> Iterator[list[Source]]:
     """`data` is a table, a name or a list of names. Files in a store are copied here meanwhile."""
-    names = [data] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(names, Sequence) or not all(isinstance(n, str | os.PathLike) for n in names):
+    if (names := names_in(data)) is None:
         yield [Frame("The table", data)]
         return
     with contextlib.ExitStack() as stack:
@@ -43,6 +42,13 @@ def opened(data: Any, expected: Expected, note: Callable[[str], None]) -> Iterat
             for text in source.notes:
                 note(text)
         yield sources
+
+
+def names_in(data: Any) -> Sequence[_remote.Location] | None:
+    """None for a table."""
+    names = [data] if isinstance(data, str | os.PathLike) else data
+    are_names = isinstance(names, Sequence) and all(isinstance(n, str | os.PathLike) for n in names)
+    return names if are_names else None
 
 
 def files_of(name: str) -> list[str]:

@@ -3,9 +3,10 @@
 import abc
 import contextlib
 import gzip
+import itertools
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,7 +41,19 @@ class Records(Source):
     def _array(self, key: str, values: list[Any]) -> Any:
         """Of what the records have under `key`, which is None where they have nothing."""
 
+    @abc.abstractmethod
+    def _stored_array(self, key: str, values: list[Any]) -> Any:
+        """The same, with lists as lists and bytes as bytes."""
+
     def _read(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        return self._gathered(self._array, positions, size)
+
+    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        return self._gathered(self._stored_array, positions, size)
+
+    def _gathered(
+        self, array: Callable[[str, list[Any]], Any], positions: list[int], size: int
+    ) -> Iterator[tuple[int, Sequence[Any]]]:
         keys, records = [self._keys[position] for position in positions], self._records()
         while True:
             held, held_bytes = [], 0
@@ -51,7 +64,7 @@ class Records(Source):
                     break
             if not held:
                 return
-            yield len(held), [self._array(key, [row.get(key) for row in held]) for key in keys]
+            yield len(held), [array(key, [row.get(key) for row in held]) for key in keys]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
@@ -100,3 +113,12 @@ class JsonLines(Records):
             return pa.array([v if v is None or type(v) is str else text(v) for v in values], TEXT)
         except UnicodeEncodeError as error:
             raise ValueError(f"{self.name}: column {key!r} is not valid text: {error}.") from None
+
+    def _stored_array(self, key: str, values: list[Any]) -> Any:
+        if not any(type(value) is list for value in values):
+            return self._array(key, values)
+        lists = [own if type(own) is list else [own] * (own is not None) for own in values]
+        if any(type(item) is list for own in lists for item in own):
+            raise self._refuse_nested(key, "lists of lists")
+        items = self._array(key, [item for own in lists for item in own])
+        return pa.LargeListArray.from_arrays([0, *itertools.accumulate(map(len, lists))], items)

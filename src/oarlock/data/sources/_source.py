@@ -6,7 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from oarlock._checks import suggest
 from oarlock.data._cells import TEXT, Cells, Chunk, in_parallel
@@ -52,19 +55,24 @@ class Source(abc.ABC):
 
     def chunks(self, names: Sequence[str], as_written: Sequence[str] = ()) -> Iterator[Chunk]:
         """The named columns' tidy text, in order; and under "=NAME", the text of `as_written`."""
-        wanted = {
-            name: self._positions[self.find(name).casefold()][1]
-            for name in (*names, *as_written)
-            if name in self or not self.is_sparse
-        }
-        positions = sorted(set(wanted.values()))
-        size = min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(positions), 1))
+        wanted, positions, size = self._plan([*names, *as_written])
         for rows, arrays in self._read(positions, size):
             written = dict(zip(positions, in_parallel(as_cells, arrays), strict=True))
             absent = Cells.of(pc.cast([None] * rows, TEXT)) if self.is_sparse else None
             own: Any = {n: written.get(wanted.get(n, -1), absent) for n in (*names, *as_written)}
             tidied = in_parallel(lambda name, own=own: self._tidy(name, own[name]), names)  # type: ignore[misc]
             yield dict(zip(names, tidied, strict=True)) | {f"={n}": own[n] for n in as_written}
+
+    def arrays(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The named columns in order, with the values and the types that the format has."""
+        wanted, positions, size = self._plan(names)
+        for rows, arrays in self._read_stored(positions, size):
+            stored = dict(zip(positions, arrays, strict=True))
+            yield {n: stored[wanted[n]] if n in wanted else pa.nulls(rows) for n in names}
+
+    def blank_rows(self, first: int, arrays: Sequence[Any]) -> NDArray[np.bool_]:
+        """Which rows of `arrays`, from row `first` of the table, are a spreadsheet's leftovers."""
+        return np.zeros(len(arrays[0]), bool)
 
     def digest(self) -> str:
         assert self.path is not None
@@ -74,6 +82,20 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def _read(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
         """Up to `size` rows at a time: how many, and an Arrow array for each position."""
+
+    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        """As `_read`, for a format in which that turns some values into text."""
+        return self._read(positions, size)
+
+    def _plan(self, names: Sequence[str]) -> tuple[dict[str, int], list[int], int]:
+        """Each name's position, the positions to read, and how many rows at a time."""
+        wanted = {
+            name: self._positions[self.find(name).casefold()][1]
+            for name in names
+            if name in self or not self.is_sparse
+        }
+        positions = sorted(set(wanted.values()))
+        return wanted, positions, min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(positions), 1))
 
     def _name_columns(self, header: Sequence[str | None]) -> None:
         """One without a name, such as the row numbers that pandas writes, is left out."""

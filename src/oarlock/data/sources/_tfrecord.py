@@ -26,7 +26,7 @@ PROTOS = messages(
     }
 )
 _HEAD = struct.Struct("<QI")
-_TYPES = {"bytes": TEXT, "float": pa.float32(), "int64": pa.int64()}
+_TYPES = {"bytes": pa.large_binary(), "float": pa.float32(), "int64": pa.int64()}
 
 
 def checksum(data: bytes) -> int:
@@ -59,6 +59,17 @@ class TfRecord(Records):
                 yield length + 1024, _features(data)
 
     def _array(self, key: str, values: list[Any]) -> Any:
+        lists, kind = self._lists(key, values)
+        if kind != "bytes":
+            return pa.array(lists, pa.large_list(_TYPES[kind]))
+        texts = [[value.decode(errors="backslashreplace") for value in own] for own in lists]
+        return pa.array(texts, pa.large_list(TEXT))
+
+    def _stored_array(self, key: str, values: list[Any]) -> Any:
+        lists, kind = self._lists(key, values)
+        return pa.array(lists, pa.large_list(_TYPES[kind]))
+
+    def _lists(self, key: str, values: list[Any]) -> tuple[list[list[Any]], str]:
         kinds = [None if feature is None else feature.WhichOneof("value") for feature in values]
         lists: list[list[Any]] = [
             getattr(v, kind).value[:] if kind else [] for v, kind in zip(values, kinds, strict=True)
@@ -68,9 +79,7 @@ class TfRecord(Records):
                 f"{self.name}: the feature {key!r} is {' and '.join(sorted(used))} in different "
                 "records. Write it as one type, or leave it out with --ignore."
             )
-        if (kind := used.pop() if used else "int64") == "bytes":
-            lists = [[value.decode(errors="backslashreplace") for value in own] for own in lists]
-        return pa.array(lists, pa.large_list(_TYPES[kind]))
+        return lists, used.pop() if used else "int64"
 
     def _is_gzip(self) -> bool:
         """TensorFlow gives compressed files no suffix of their own."""
