@@ -81,6 +81,20 @@ def test_every_instruction_set_gives_the_same_bits(backend, use_library, name):
         jax.tree.map(np.testing.assert_array_equal, other, results[0])
 
 
+@pytest.mark.parametrize("rows", [1, 2**11, 2**11 + 1, 2**22 + 1])
+def test_repeats_are_found_in_every_digit_of_an_id(backend, rows):
+    """Ids that differ in one bit alone take turns. Few and many are sorted by other digits."""
+    ids = np.unique([0, rows - 1, *(2**bit % rows for bit in range(23))])
+    table = ol.Table("t", rows, 1, ol.optim.RowwiseAdagrad(1.0, initial_accumulator_value=1))
+    embedding = ol.Embedding(ol.Feature(table), kernels="native")
+    for repeats in 2, 300:
+        state = embedding.init(jax.random.key(0), weights={"t": np.zeros((rows, 1), np.float32)})
+        grads = np.tile(np.arange(len(ids)), repeats)[:, None] / 2
+        state = embedding.update(state, embedding.prepare(np.tile(ids, repeats)), grads)
+        expected = 1 + (repeats * np.arange(len(ids)) / 2) ** 2
+        np.testing.assert_array_equal(embedding.slots(state, "t", ids)["accumulator"], expected)
+
+
 def test_every_thread_count_gives_the_same_bits():
     hashes = {
         subprocess.check_output(

@@ -55,7 +55,7 @@ class LookupJob {
 
  private:
   static constexpr int64_t kTaskSize = 2048;
-  static constexpr int64_t kLookAhead = 16;
+  static constexpr int64_t kLookAhead = 32;
 
   struct Task {
     const Segment* segment;

@@ -1,4 +1,5 @@
-// Groups a batch's entries by row, with a hash table and a counting sort.
+// Groups a batch's entries by row, with a radix sort. Unlike a hash table it has no branch to
+// mispredict, and rows in rising order miss fewer cache lines and pages.
 #pragma once
 
 #include <algorithm>
@@ -15,39 +16,48 @@ struct Share {
   uint32_t part, parts;
 };
 
-// After Build, group g is row `rows[g]`, and its gradient is the sum of the terms in
+// After Build, group g is row `Row(g)`, and its gradient is the sum of the terms in
 // [Begin(g), End(g)). Terms keep their batch order, so sums do not depend on the thread count.
 class Groups {
  public:
-  struct Term {
+  // A bag, or an entry that has a weight of its own.
+  struct Source {
     const float* gradient;
     float weight;
-    int32_t key;  // the row, and then the group
+  };
+
+  struct Term {
+    uint32_t id;  // the row within its table
+    uint32_t source;
   };
 
   // What SumRows needs.
   struct Terms {
     const Term* terms;
+    const Source* sources;
 
-    const float* Row(int64_t i) const { return terms[i].gradient; }
-    const float* Ahead(int64_t i) const { return terms[i + kLookAhead].gradient; }
-    float Weight(int64_t i) const { return terms[i].weight; }
+    const float* Row(int64_t i) const { return sources[terms[i].source].gradient; }
+    const float* Ahead(int64_t i) const { return Row(i + kLookAhead); }
+    float Weight(int64_t i) const { return sources[terms[i].source].weight; }
   };
 
   void Build(const Batch& batch, const Share& share, int64_t dim) {
+    const Segment& table = *share.segments->front();
+    first_row_ = table.first_row;
     const int64_t count = Collect(batch, share, dim);
-    Number(count);
-    Sort(count);
+    Sort(count, table.rows);
+    Divide(count);
   }
 
   int64_t Size() const { return size_; }
-  int32_t Row(int64_t group) const { return rows_[group]; }
-  int64_t Begin(int64_t group) const { return group ? ends_[group - 1] : 0; }
-  int64_t End(int64_t group) const { return ends_[group]; }
-  Terms Sorted() const { return {sorted_.data()}; }
+  int64_t Row(int64_t group) const { return first_row_ + terms_[starts_[group]].id; }
+  int64_t Begin(int64_t group) const { return starts_[group]; }
+  int64_t End(int64_t group) const { return starts_[group + 1]; }
+  Terms Sorted() const { return {terms_.data(), sources_.data()}; }
 
  private:
   static constexpr int64_t kLookAhead = 12;
+  static constexpr int kMaxDigitBits = 11;
 
   template <class T>
   static T* AtLeast(std::vector<T>& buffer, int64_t size) {
@@ -55,70 +65,88 @@ class Groups {
     return buffer.data();
   }
 
+  static int BitWidth(uint64_t value) { return 64 - __builtin_clzll(value | 1); }
+
   int64_t Collect(const Batch& batch, const Share& share, int64_t dim) {
     const uint64_t part = share.part, parts = share.parts;
+    const int32_t* rows = batch.rows;
     int64_t count = 0;
+    uint32_t source = 0;
     for (const Segment* pointer : *share.segments) {
       const Segment segment = *pointer;
       for (int64_t b = 0; b < segment.bags; ++b) {
         const int64_t bag = segment.first_bag + b;
         const int64_t begin = batch.Start(bag), end = batch.Start(bag + 1);
-        const float scale = batch.Scale(bag);
+        const Source whole{segment.vectors + b * dim, batch.Scale(bag)};
         Term* terms = AtLeast(terms_, count + end - begin);
-        for (int64_t i = begin; i < end; ++i) {
-          // Written without a branch, which would be unpredictable when a table is shared out.
-          const int32_t row = batch.rows[i];
-          terms[count] = {segment.vectors + b * dim, batch.Weight(i, scale), row};
+        Source* sources = AtLeast(sources_, source + (batch.weights ? end - begin : 1));
+        // Written without a branch, which would be unpredictable when a table is shared out.
+        const auto add = [&](int32_t row) {
+          terms[count] = {static_cast<uint32_t>(row - segment.first_row), source};
           const uint64_t hash = static_cast<uint32_t>(row) * 0x85ebca6bu;
-          count += segment.Holds(row) & ((hash * parts) >> 32 == part);
+          const bool is_own = segment.Holds(row) & ((hash * parts) >> 32 == part);
+          count += is_own;
+          return is_own;
+        };
+        if (batch.weights) {
+          for (int64_t i = begin; i < end; ++i) {
+            sources[source] = {whole.gradient, batch.Weight(i, whole.weight)};
+            source += add(rows[i]);
+          }
+        } else {
+          const int64_t before = count;
+          sources[source] = whole;
+          for (int64_t i = begin; i < end; ++i) add(rows[i]);
+          source += count > before;
         }
       }
     }
     return count;
   }
 
-  // Gives each distinct row a group, and counts the group's terms in `ends_`.
-  void Number(int64_t count) {
-    int bits = 4;
-    while (int64_t{1} << bits < 2 * count) ++bits;
-    const uint64_t mask = (uint64_t{1} << bits) - 1;
-    int32_t* cells = AtLeast(cells_, mask + 1);
-    int32_t* rows = AtLeast(rows_, count);
-    int32_t* sizes = AtLeast(ends_, count);
-    std::fill_n(cells, mask + 1, -1);
-    Term* terms = terms_.data();
-    int32_t groups = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t row = terms[i].key;
-      uint64_t cell = Mix(static_cast<uint32_t>(row)) & mask;
-      while (cells[cell] >= 0 && rows[cells[cell]] != row) cell = (cell + 1) & mask;
-      if (cells[cell] < 0) {
-        rows[groups] = row;
-        sizes[groups] = 0;
-        cells[cell] = groups++;
+  // By id, from the lowest digit up. Few terms take small digits, as each pass clears its counts.
+  void Sort(int64_t count, int64_t rows) {
+    const int id_bits = std::min(BitWidth(rows - 1), 31);
+    const int most = std::clamp(BitWidth(count), 4, kMaxDigitBits);
+    const int passes = (id_bits + most - 1) / most, bits = (id_bits + passes - 1) / passes;
+    const uint32_t mask = (1u << bits) - 1;
+    uint32_t cursors[1 << kMaxDigitBits];
+    for (int shift = 0; shift < id_bits; shift += bits) {
+      const Term* from = terms_.data();
+      Term* to = AtLeast(spare_, count);
+      std::fill_n(cursors, mask + 1, 0);
+      for (int64_t i = 0; i < count; ++i) ++cursors[from[i].id >> shift & mask];
+      for (uint32_t digit = 0, start = 0; digit <= mask; ++digit) {
+        const uint32_t size = cursors[digit];
+        cursors[digit] = start;
+        start += size;
       }
-      terms[i].key = cells[cell];
-      ++sizes[cells[cell]];
+      for (int64_t i = 0; i < count; ++i) {
+        const Term term = from[i];
+        to[cursors[term.id >> shift & mask]++] = term;
+      }
+      terms_.swap(spare_);
     }
+  }
+
+  // Finds where each id starts.
+  void Divide(int64_t count) {
+    Term* terms = AtLeast(terms_, count + kLookAhead);
+    int32_t* starts = AtLeast(starts_, count + 1);
+    int64_t groups = 0;
+    for (uint32_t i = 0, last = ~0u; i < count; last = terms[i++].id) {
+      starts[groups] = i;
+      groups += terms[i].id != last;
+    }
+    starts[groups] = count;
+    std::fill_n(terms + count, kLookAhead, Term{});
     size_ = groups;
   }
 
-  void Sort(int64_t count) {
-    int32_t* cursors = ends_.data();
-    for (int32_t group = 0, start = 0; group < size_; ++group) {
-      const int32_t size = cursors[group];
-      cursors[group] = start;
-      start += size;
-    }
-    Term* sorted = AtLeast(sorted_, count + kLookAhead);
-    const Term* terms = terms_.data();
-    for (int64_t i = 0; i < count; ++i) sorted[cursors[terms[i].key]++] = terms[i];
-    std::fill_n(sorted + count, kLookAhead, Term{});
-  }
-
-  std::vector<Term> terms_, sorted_;
-  std::vector<int32_t> cells_, rows_, ends_;
-  int64_t size_ = 0;
+  std::vector<Source> sources_;
+  std::vector<Term> terms_, spare_;
+  std::vector<int32_t> starts_;
+  int64_t first_row_ = 0, size_ = 0;
 };
 
 }  // namespace oarlock

@@ -35,6 +35,7 @@ struct RowStep {
   const float* g;
   float* slots[3];
   float weight_decay;
+  float row_sum, row_rate;  // row-wise Adagrad's new accumulator, and the rate over its root
 
   // w[j] += change(j), less the decoupled decay.
   template <class Change>
@@ -165,7 +166,8 @@ inline void Apply(Rule rule, const RowStep r, const Hyper& h) {
     case Rule::kAdagrad:
       return ApplyAdagrad(r, h);
     case Rule::kRowwiseAdagrad:
-      return ApplyScaled(r, h.learning_rate / std::sqrt(*r.slots[0] += MeanSquare(r.g, r.dim)));
+      *r.slots[0] = r.row_sum;
+      return ApplyScaled(r, r.row_rate);
     case Rule::kAdagradMomentum:
       return ApplyAdagradMomentum(r, h);
     case Rule::kAdadelta:

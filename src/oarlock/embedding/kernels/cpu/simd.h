@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 // For loops over a row's columns, whose iterations are independent.
 #define OARLOCK_SIMD _Pragma("omp simd")
@@ -57,6 +58,14 @@ inline void Prefetch(const void* start, int64_t bytes) {
   // Without this, GCC finds that a function which only prefetches has no effect, and drops it.
   asm volatile("");
 }
+
+// Scratch space in which no vector straddles two cache lines.
+struct AlignedFloats {
+  explicit AlignedFloats(int64_t count) : storage(count + 15) {}
+
+  std::vector<float> storage;
+  float* const data = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / 4;
+};
 
 template <int kLanes>
 struct Vector {

@@ -12,34 +12,48 @@
 
 namespace oarlock {
 
-// Everything that one step does to one row.
+// Everything that one step does to some rows.
 struct RowUpdate {
+  static constexpr int64_t kMaxRows = 16;
+
   Table table;
   Rule rule;
   Hyper hyper;
   uint32_t seed;
 
-  // `g` is overwritten; `scratch` has room for a row.
-  void operator()(int64_t row, float* g, float* scratch) const {
-    ClipRow(g, hyper.gradient_lower, hyper.gradient_upper);
-    float* w = table.Widen(row, scratch);
-    if (table.stamps) {
-      // This step's own decay stays pending, like that of any idle step after it.
-      table.CatchUp(row, w, w);
-      std::copy_n(table.clock, 2, table.stamps + 2 * row);
+  // `g` has a gradient for each of `rows`, and is overwritten. `scratch` has room for a row.
+  void operator()(const int64_t* rows, int64_t count, float* g, float* scratch) const {
+    const int64_t dim = table.dim;
+    ClipAll(g, count * dim, hyper.gradient_lower, hyper.gradient_upper);
+    float sums[kMaxRows] = {}, rates[kMaxRows] = {};
+    if (rule == Rule::kRowwiseAdagrad) {
+      // A row at a time, each would wait for its own chain of a sum, a root and a division.
+      for (int64_t k = 0; k < count; ++k) {
+        sums[k] = *table.slots[0].Row(rows[k]) + MeanSquare(g + k * dim, dim);
+      }
+      OARLOCK_SIMD
+      for (int64_t k = 0; k < kMaxRows; ++k) rates[k] = hyper.learning_rate / std::sqrt(sums[k]);
     }
-    RowStep step{table.dim, w, g, {}, hyper.weight_decay};
-    for (int s = 0; s < Table::kMaxSlots; ++s) step.slots[s] = table.slots[s].Row(row);
-    Apply(rule, step, hyper);
-    ClipRow(w, hyper.weight_lower, hyper.weight_upper);
-    table.Narrow(row, w, seed);
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t row = rows[k];
+      float* w = table.Widen(row, scratch);
+      if (table.stamps) {
+        // This step's own decay stays pending, like that of any idle step after it.
+        table.CatchUp(row, w, w);
+        std::copy_n(table.clock, 2, table.stamps + 2 * row);
+      }
+      RowStep step{dim, w, g + k * dim, {}, hyper.weight_decay, sums[k], rates[k]};
+      for (int s = 0; s < Table::kMaxSlots; ++s) step.slots[s] = table.slots[s].Row(row);
+      Apply(rule, step, hyper);
+      ClipAll(w, dim, hyper.weight_lower, hyper.weight_upper);
+      table.Narrow(row, w, seed);
+    }
   }
 
-  void ClipRow(float* values, float lower, float upper) const {
+  static void ClipAll(float* values, int64_t count, float lower, float upper) {
     if (lower == -INFINITY && upper == INFINITY) return;
-    const int64_t dim = table.dim;
     OARLOCK_SIMD
-    for (int64_t j = 0; j < dim; ++j) values[j] = Clip(values[j], lower, upper);
+    for (int64_t j = 0; j < count; ++j) values[j] = Clip(values[j], lower, upper);
   }
 };
 
@@ -88,18 +102,25 @@ class UpdateJob {
     Groups& groups = ThreadGroups();
     groups.Build(batch_, tasks_[index], dim);
     const Groups::Terms terms = groups.Sorted();
-    std::vector<float> scratch(2 * dim);
-    for (int64_t g = 0, size = groups.Size(); g < size; ++g) {
-      if (g + kLookAhead < size) update.table.PrefetchRow(groups.Row(g + kLookAhead));
-      SumRows<kLanes>(terms, groups.Begin(g), groups.End(g), dim, scratch.data());
-      update(groups.Row(g), scratch.data(), scratch.data() + dim);
-      if (touched_) touched_[groups.Row(g)] = 1;
+    const int64_t block = std::clamp<int64_t>(kBlockFloats / (dim + 1), 1, RowUpdate::kMaxRows);
+    AlignedFloats sums((block + 1) * dim);
+    int64_t rows[RowUpdate::kMaxRows];
+    for (int64_t first = 0, size = groups.Size(); first < size; first += block) {
+      const int64_t count = std::min(block, size - first);
+      for (int64_t k = 0, g = first; k < count; ++k, ++g) {
+        if (g + kLookAhead < size) update.table.PrefetchRow(groups.Row(g + kLookAhead));
+        SumRows<kLanes>(terms, groups.Begin(g), groups.End(g), dim, sums.data + k * dim);
+        rows[k] = groups.Row(g);
+        if (touched_) touched_[rows[k]] = 1;
+      }
+      update(rows, count, sums.data, sums.data + block * dim);
     }
   }
 
  private:
   static constexpr int64_t kSmallestTask = 1024;
-  static constexpr int64_t kLookAhead = 8;
+  static constexpr int64_t kLookAhead = 12;
+  static constexpr int64_t kBlockFloats = 2048;  // well within the first-level cache
 
   // Kept between steps: fresh buffers would cost page faults every time.
   __attribute__((noinline)) static Groups& ThreadGroups() {
@@ -129,7 +150,7 @@ struct IdleRowsJob {
     const int64_t end = std::min(update.table.rows, (index + 1) * kTaskRows);
     std::vector<float> scratch(2 * dim);
     for (int64_t row = index * kTaskRows; row < end; ++row) {
-      if (!touched[row]) update(row, scratch.data(), scratch.data() + dim);
+      if (!touched[row]) update(&row, 1, scratch.data(), scratch.data() + dim);
     }
   }
 };
