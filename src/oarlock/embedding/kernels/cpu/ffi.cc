@@ -1,7 +1,5 @@
 // The entry points that XLA calls. Shapes and offsets are checked here, and ids in the kernels.
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -9,6 +7,7 @@
 
 #include "dots.h"
 #include "lookup.h"
+#include "pages.h"
 #include "parallel.h"
 #include "update.h"
 #include "xla/ffi/api/ffi.h"
@@ -127,7 +126,9 @@ ffi::Error Lookup(ffi::ThreadPool pool, int32_t lanes, int32_t format,
                   ffi::RemainingArgs stored, ffi::Result<Ints> fence, ffi::RemainingRets vectors) {
   return Guarded([&] {
     const Table table = ParseTable(format, clock, Buffers(stored));
-    const Batch batch = ParseBatch(table, rows, offsets, weights, scales, segments, Buffers(vectors));
+    const std::vector<ffi::AnyBuffer> results = Buffers(vectors);
+    const Batch batch = ParseBatch(table, rows, offsets, weights, scales, segments, results);
+    AdviseHugePages(results);
     Require(Count(quantization) == 3, "quantization needs three numbers");
     const float* q = quantization.typed_data();
     std::fill_n(fence->typed_data(), Count(*fence), 0);
@@ -170,17 +171,14 @@ ffi::Error Update(ffi::ThreadPool pool, int32_t lanes, int32_t format,
 }
 
 // Makes an array of one repeated 32-bit pattern. Rows are read at random, so huge pages save a
-// TLB miss on nearly every one, and Linux grants them only if asked before the first touch.
+// TLB miss on nearly every one.
 ffi::Error Fill(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> pattern,
                 ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    constexpr int64_t kPage = 2 << 20;
+    constexpr int64_t kPage = kHugePage;
     char* data = static_cast<char*>(result->untyped_data());
     const auto size = static_cast<int64_t>(result->size_bytes());
-#ifdef MADV_HUGEPAGE
-    const auto skip = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kPage);
-    if (size - skip >= kPage) madvise(data + skip, (size - skip) / kPage * kPage, MADV_HUGEPAGE);
-#endif
+    AdviseHugePages({*result});
     Require(Count(pattern) == 1, "the pattern must be a scalar");
     const uint32_t word = *pattern.typed_data();
     ParallelFor(pool, pool.num_threads(), (size + kPage - 1) / kPage, [&](int64_t task) {
@@ -216,6 +214,7 @@ ffi::Error RunDots(ffi::ThreadPool& pool, int32_t lanes, const Floats& dots,
     const auto n = static_cast<int64_t>(fields.size());
     Require(Count(dots) == examples * (n * (n - 1) / 2), "one number is needed for each pair");
     Require(results.empty() || gradients.size() == fields.size(), "each field needs a gradient");
+    AdviseHugePages(results);
     RunJob(pool, ThreadsFor(pool, examples * n, dim), lanes,
            DotsJob(fields, gradients, dots.typed_data(), examples, dim));
   });
