@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import oarlock as ol
+from tests.cost.helpers import CPU
 
 
 def expected(x, given):
@@ -114,6 +115,20 @@ def test_the_tracer_and_the_cost_model_see_it():
     assert not cost.inaccurate
     _, trace = ol.tracer.trace(both_ways, mode="nan-inf")(x * np.float32(1e30), given)
     assert (trace.first_bad.primitive, trace.first_bad.file) == ("pairwise_dots", __file__)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_cost_model_prices_the_form_that_runs(devices):
+    sharding = NamedSharding(Mesh(jax.devices("cpu")[:devices], "x"), P("x"))
+    x, given = jax.device_put(drawn(64, 20, 16), sharding)
+    cost = ol.cost.estimate(both_ways, x, given, hardware=CPU)
+    is_native = "oarlock_dots" in jax.jit(both_ways).lower(x, given).as_text()
+    assert is_native == (devices == 1) == ("pairwise_dots" in {op.primitive for op in cost.ops})
+    if is_native:
+        flops = [op.flops for op in cost.ops if op.primitive.startswith("pairwise")]
+        assert flops == [2 * given.size * 16, 4 * given.size * 16]
+        alone = ol.cost.estimate(ol.pairwise_dots, x, hardware=CPU)
+        assert alone.peak_memory_bytes == x.nbytes + given.nbytes
 
 
 @pytest.mark.parametrize(

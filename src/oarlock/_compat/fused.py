@@ -17,7 +17,7 @@ class Fused:
     """Runs `native` on one CPU device, and `portable` elsewhere and under `jvp`.
 
     All arrays have a first axis of examples, which must not affect each other. The equation's
-    parameter "portable" is a jaxpr of that form, which the cost model reads.
+    parameter "portable" is a jaxpr of that form, which the cost model reads where it runs.
     """
 
     def __init__(self, name: str, native: Function, portable: Function) -> None:

@@ -162,6 +162,7 @@ def _graph(builder: Builder, traced: Traced) -> Graph:
     for value, name, array in zip(inputs, traced.names, traced.arrays, strict=True):
         split = split_of(getattr(array, "sharding", None))
         value.name, value.split, value.is_placed = name, split or {}, split is not None
+        builder.is_split |= bool(split)
     graph = builder.graph(
         inputs, lambda: builder.inline(traced.jaxpr, inputs, jaxprs.Origin(), traced.constants)
     )

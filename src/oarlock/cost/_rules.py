@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 _KINDS = {
     "matmul": "dot dot_general ragged_dot ragged_dot_general scaled_dot",
+    "pairs": "pairwise_dots pairwise_dots_gradient",
     "convolution": "conv_general_dilated convolution",
     "elementwise": """abs add add_any and ceil clamp clz compare complex conj convert
         convert_element_type count_leading_zeros div divide eq eq_to floor fma ge gt imag
@@ -118,6 +119,10 @@ def _flops(
     match kind:
         case "matmul" | "convolution":
             return None if terms is None else int(2 * made * terms)
+        case "pairs":
+            # A product for each pair, and in the gradient one for each of the pair's two fields.
+            is_gradient = name.endswith("gradient")
+            return 2 * (2 * inputs[0].size if is_gradient else made) * inputs[-1].shape[-1]
         case "window":
             # The gradient of pooling has a window for each element of the smaller array.
             windows = min(t.size for t in (*inputs[:2], *outputs) if t.shape or not made > 1)

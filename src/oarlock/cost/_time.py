@@ -139,6 +139,13 @@ def _count(node: Node, usage: dict[str, float], hardware: Hardware) -> None:
             usage["transpose"] += node.inputs[0].tensor.size * (resource == "transposed_matmul")
         if kind == "convolution":
             usage["taps"] += operations.window_size(node.equation) * made / sizes[1]
+    elif kind == "pairs":
+        # The C++ kernel multiplies about the whole square of fields. It first transposes
+        # each example's vectors, or for the gradient spreads its pairs over that square.
+        is_gradient = node.name.endswith("gradient")
+        usage["matmul"] += count * (1 if is_gradient else 2)
+        sizes_in = [value.tensor.size for value in node.inputs]
+        usage["transpose"] += 2 * sizes_in[0] if is_gradient else sum(sizes_in)
     elif kind in ("gather", "scatter") and not node.name.startswith("dynamic"):
         moved = node.outputs[0] if kind == "gather" else node.inputs[2]
         rows = node.inputs[1].tensor.size // max(node.inputs[1].shape[-1], 1)

@@ -30,6 +30,8 @@ class Builder:
         self.unknowns: list[str] = []
         self.symbols: set[str] = set()
         self.constants: dict[int, Value] = {}
+        #: Whether any array so far is split between devices.
+        self.is_split = False
         self._manual: dict[Any, int] = {}
         self._graph = Graph([])
         self._seen: dict[Any, Node] = {}
@@ -97,7 +99,9 @@ class Builder:
             return self._placed(results, params.get("out_shardings"), origin)
         if name == jaxprs.KERNEL and not (self._platform == "cpu" and params["work"]):
             return self._portable(params["portable"], inputs, origin)
-        if name != jaxprs.KERNEL and jaxprs.is_ours(equation):
+        # A fused function's C++ form runs only where XLA does not have to divide it.
+        is_native = self._platform == "cpu" and (self._manual or not self.is_split)
+        if name != jaxprs.KERNEL and jaxprs.is_ours(equation) and not is_native:
             return self.inline(params["portable"], inputs, origin)
         if name == "cond" and (chosen := operations.branch_for(equation, self._platform)):
             return self.inline(chosen, inputs[1:], origin)
@@ -257,6 +261,7 @@ class Builder:
             else:
                 value = results[position] = self._through("reshard", values[position], origin)
             value.split, value.is_placed = split, True
+            self.is_split |= bool(split)
         return results
 
     def _through(self, name: str, value: Value, origin: Origin) -> Value:

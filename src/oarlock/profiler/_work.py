@@ -77,7 +77,8 @@ def work_of(instruction: Instruction) -> tuple[int | None, int | None]:
         return sum(known) if len(known) == len(flops) else None, _fusion_bytes(instruction, needed)
     if instruction.opcode == "custom-call":
         if instruction.target.startswith("oarlock_dots"):
-            return _dots_kernel(instruction)
+            name = instruction.target.replace("oarlock", "pairwise")
+            return work(name, instruction.inputs, instruction.outputs)
         is_ours = instruction.target in ("oarlock_lookup", "oarlock_update")
         return _table_kernel(instruction) if is_ours else _library_call(instruction)
     if instruction.kind == "free":
@@ -170,14 +171,6 @@ def _table_kernel(call: Instruction) -> tuple[int | None, int | None]:
     rows = [Tensor((ids, *array.shape[1:]), array.dtype) for array in arrays]
     read = _bytes(inputs) - _bytes(arrays) + _bytes(rows)
     return rows[0].size, read + _bytes(rows if writes else outputs)
-
-
-def _dots_kernel(call: Instruction) -> tuple[int, int]:
-    """A product for each pair, and in the gradient one for each of the pair's two fields."""
-    is_gradient = call.target.endswith("gradient")
-    pairs = (call.inputs if is_gradient else call.outputs)[0].size
-    flops = 2 * (1 + is_gradient) * pairs * call.inputs[-1].shape[-1]
-    return flops, _bytes([*call.inputs, *call.outputs])
 
 
 def _library_call(call: Instruction) -> tuple[int | None, int | None]:
