@@ -24,7 +24,7 @@ TEXTS = {
     "-3,,,0,,\n,é,-1e3,,c,3\n",
     "typed.csv": "\ufeffXS; Id ;word;x;ok;tags;other\r\n"
     "1.5|2;+9007199254740993; 007;0,5;TRUE;a | b;1"
-    "\r\nNA;-3.0;NA;nan;False;;2\r\n3;;e\u0301;-1000;;c|;3\r\n",
+    "\r\nNA;-3.0;NA;nan;False;;2\r\n3;;e\u0301;-1000;;c;3\r\n",
     "rows.jsonl": "\n".join(map(json.dumps, ROWS)),
     "sparse.jsonl": "\n".join(
         json.dumps({k: v for k, v in row.items() if v is not None} | extra)
@@ -61,6 +61,30 @@ def test_every_format_gives_the_same_rows(tmp_path, name):
 def test_a_format_with_types_keeps_its_text(tmp_path, name):
     rows = [{"word": word, "tags": [word, "x|y"]} for word in ("NA", " a ", "", "12.0", "True")]
     assert rows_of(write(tmp_path / name, rows), {"word": str, "tags": list[str]}) == rows
+    rows.append({"word": "x|y", "tags": []})
+    lists = [{"word": [row["word"]]} for row in rows]
+    assert rows_of(write(tmp_path / name, rows), {"word": list[str]}) == lists
+
+
+def test_a_list_in_a_cell_keeps_its_positions(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1|NA| 3||1e+05,1\n")
+    assert rows_of(tmp_path, {"a": list[int]}) == [{"a": [1, None, 3, None, 100_000]}]
+    with pytest.raises(TypeError, match="mixes kinds"):
+        rows_of({"a": [[1, 2], "x"]}, {"a": list[str]})
+
+
+def test_shards_may_be_empty_and_have_any_name(tmp_path):
+    for number, rows in enumerate([[{"a": 1, "rare": 5}], [], [{"a": 2}]]):
+        write(tmp_path / "x.tfrecord", rows).rename(tmp_path / f"train-{number}")
+    columns = {"a": int, "rare": int}
+    with pytest.raises(ValueError, match="give its format"):
+        rows_of(tmp_path, columns)
+    shards = []
+    with pytest.warns(UserWarning, match="train-1 is empty|no rows in|No record of"):
+        for shard in None, (0, 3), (1, 3), (2, 3):
+            shards.append(rows_of(tmp_path, columns, format="tfrecord", shard=shard, shuffle=True))
+    first, last = {"a": 1, "rare": 5}, {"a": 2, "rare": None}
+    assert shards[0] in ([first, last], [last, first]) and shards[1:] == [[first], [], [last]]
 
 
 def test_conversions():
@@ -90,6 +114,7 @@ def test_conversions():
     [
         (["1", "1", "one"], int, "has 'one', and not an integer"),
         (["1", "1", "0x10"], int, "has '0x10', and not an integer"),
+        (["1", "1", "1e20"], int, "has '1e20', and not an integer"),
         (["1", "1", "9" * 20], int, "and not an integer of 64 bits"),
         ([1, 1, 1.5], int, "has 1.5, and not an integer"),
         ([1, 1, 2.0**53], int, "and not an integer"),
@@ -99,7 +124,7 @@ def test_conversions():
         ([1, 0, 2], bool, "has 2, and not true"),
         ([b"a", b"b", b"\xff"], str, "Declare the column as bytes"),
         ([[1], [], [1, 2]], int, "has 2 values. Declare the column as a list"),
-        (["1|2|3", None, "4|x"], list[int], "has 'x', and not an integer"),
+        ([["1", "2", "3"], None, ["4", "x"]], list[int], "has 'x', and not an integer"),
     ],
 )
 def test_a_value_that_does_not_fit_is_named(values, kind, cause, monkeypatch):
@@ -114,6 +139,10 @@ def test_bytes_stay_bytes(tmp_path):
     message.features.entries.add(key="a").feature.bytes.value.append(b"\xff\0")
     (tmp_path / "a.tfrecord").write_bytes(framed(message.SerializeToString()))
     assert rows_of(tmp_path, {"a": bytes}) == [{"a": b"\xff\0"}]
+    for kind in pa.binary(2), pa.binary_view():
+        table = {"a": pa.array([b"\xff ", None], kind)}
+        assert rows_of(table, {"a": bytes}) == [{"a": b"\xff "}, {"a": None}]
+        assert rows_of(table, {"a": list[bytes]}) == [{"a": [b"\xff "]}, {"a": []}]
 
 
 def test_only_rows_without_any_cell_are_skipped(tmp_path):
@@ -134,6 +163,8 @@ def test_mistakes(tmp_path):
         "list of files is empty": ([], {"item": int}, {}),
         "from names to types": (file, ["item"], {}),
         "or a list of one": (file, {"item": list}, {}),
+        "Leave it out of columns": ({"a": [{"b": 1}]}, {"a": int}, {}),
+        "format must be one of": (file, {"item": int}, {"format": "xlsx"}),
         "leaves no batch": (file, {"item": int}, {"drop_remainder": True}),
         "2 shards need as many files": (file, {"item": int}, {"shard": (0, 2)}),
         "index must be between 0 and 0": (file, {"item": int}, {"shard": (1, 1)}),

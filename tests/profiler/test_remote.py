@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.profiler import _rpc
+from oarlock.profiler import _continuous, _rpc
 from oarlock.profiler._analysis import AnalysisServer
 from oarlock.profiler._wire import messages
 from tests import hosts
@@ -232,7 +232,9 @@ def test_a_bad_address(address):
 
 class TestContinuous:
     @pytest.fixture
-    def address(self):
+    def address(self, monkeypatch):
+        for name in "_FIRST_S", "_LEAST_S", "_MOST_S":
+            monkeypatch.setattr(_continuous, name, 1000)
         STEP(ONES)
         with ol.profiler.start_server(0) as self.server:
             yield self.server.address
@@ -244,9 +246,9 @@ class TestContinuous:
     def renew(self):
         """Lets the job's own thread do it, as if the time had come."""
         continuous = self.server._continuous
-        due = continuous._due = time.monotonic()
+        began = continuous._began = time.monotonic() - 2000
         threading.Thread(target=continuous._follow).start()
-        while continuous._due == due:
+        while continuous._began == began:
             time.sleep(0.001)
         with continuous._turn:
             pass
@@ -273,7 +275,7 @@ class TestContinuous:
 
     @pytest.mark.parametrize(
         ("between_renewals", "kept"),
-        [([1, 2, 3, 4], [3, 4]), ([5, 0, 0], [5]), ([2, 0, 1], [2, 1])],
+        [([1, 2, 3, 4], [3, 4]), ([2, 0, 1], [2, 1])],
     )
     def test_it_keeps_the_last_recordings_in_which_anything_ran(
         self, address, tmp_path, between_renewals, kept
@@ -285,13 +287,47 @@ class TestContinuous:
         assert self.steps_in(ol.profiler.snapshot(address, tmp_path)) == kept
         assert self.steps_in([tmp_path]) == kept[-1:]
 
-    def test_it_renews_by_itself(self, address, monkeypatch):
-        monkeypatch.setattr("oarlock.profiler._continuous._RENEWAL_S", 0.01)
+    def test_workers_that_hang_or_have_died_are_named(self, address, tmp_path):
+        ol.profiler.start_continuous(address)
+        for steps in 5, 0:
+            self.run(steps)
+            self.renew()
+        with socket.socket() as dead:
+            dead.bind(("127.0.0.1", 0))
+            workers = [address, f"127.0.0.1:{dead.getsockname()[1]}"]
+            with pytest.warns(UserWarning) as warned:
+                assert self.steps_in(ol.profiler.snapshot(workers, tmp_path)) == [5]
+            with pytest.raises(ConnectionError, match=workers[1]):
+                ol.profiler.stop_continuous(workers)
+        hangs, is_dead = (str(warning.message) for warning in warned)
+        assert f"Nothing has run on {address} since" in hangs and "No profile server" in is_dead
+        assert self.server._continuous is None
+
+    @pytest.mark.parametrize(("usual_bytes", "period_s"), [(1, 0.01), (2**40, 0.2)])
+    def test_a_recording_lasts_as_its_size_allows(
+        self, address, monkeypatch, usual_bytes, period_s
+    ):
+        limits = {"_FIRST_S": 0.05, "_LEAST_S": 0.01, "_MOST_S": 0.2, "_USUAL_BYTES": usual_bytes}
+        for name, value in limits.items():
+            monkeypatch.setattr(_continuous, name, value)
         ol.profiler.start_continuous(address)
         deadline = time.monotonic() + 30
-        while not self.server._continuous._earlier:
+        while self.server._continuous._period_s != period_s:
             self.run(1)
             assert time.monotonic() < deadline
+
+    def test_a_job_may_exit_while_it_gathers(self):
+        code = """
+import time, jax, oarlock as ol
+from oarlock.profiler import _continuous
+_continuous._FIRST_S = 0.3
+server, step = ol.profiler.start_server(0), jax.jit(abs)
+x = step(1.0)
+ol.profiler.start_continuous(server.address)
+while not server._continuous._turn.locked():
+    x = step(x)
+"""
+        subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
     def test_a_folder_that_cannot_be_made_costs_no_data(self, address, tmp_path):
         ol.profiler.start_continuous(address)
@@ -304,7 +340,11 @@ class TestContinuous:
     def test_it_shares_the_profiler(self, address, tmp_path):
         with ol.profiler.record(tmp_path), pytest.raises(ConnectionError, match="cannot start"):
             ol.profiler.start_continuous(address)
+        with jax.profiler.trace(tmp_path), pytest.raises(ConnectionError, match="cannot start"):
+            ol.profiler.start_continuous(address)
         ol.profiler.start_continuous(address)
+        with pytest.raises(RuntimeError, match="cannot start"), ol.profiler.record(tmp_path):
+            pass
         self.server.close()
         with ol.profiler.record(tmp_path) as path:
             self.run(1)

@@ -54,7 +54,7 @@ def test_ways_to_name_a_checkpoint(folder):
 
     endings = "", ".index", ".data-00000-of-00001"
     assert [step(folder / f"model.ckpt-2{ending}") for ending in endings] == [2, 2, 2]
-    assert step() == 3
+    assert step() == step(folder / "checkpoint") == 3
     for elsewhere in "gs://runs/model.ckpt-2", "C:\\\\runs\\\\model.ckpt-2":
         (folder / "checkpoint").write_text(f'model_checkpoint_path: "{elsewhere}"\r\nother: 1.5\n')
         assert step() == 2
@@ -126,10 +126,11 @@ def test_a_warm_start_from_a_dict():
 
     rows = np.arange(1.0, 11).reshape(2, 5)
     arrays = {"params/w": [1, 2, 3, 4, 6], "table/t": rows, "sums": rows**2}
+    arrays |= {"power": 0.7, "long": 2**32}
     params, moments, (weights, slots) = start(
         arrays,
         renamed={"table/t/slots/accumulator": "sums"},
-        vocabularies={"table/t": ("ab", "bca")},
+        vocabularies={"table/t": ([b"a", b"b"], "bca")},
     )
     fresh = contents(*clicks(rows=3))
     assert_close(weights, np.stack([rows[1], fresh[2][0][1], rows[0]]))
@@ -139,7 +140,21 @@ def test_a_warm_start_from_a_dict():
         "have no 'sum'. Did you mean 'sums'": {"renamed": {"table/t": "sum"}},
         "Did you mean 'table/t/slots/accumulator'": {"renamed": {"table/t/slots/sum": "sums"}},
         r"has shape \(2, 5\) in its source": {"renamed": {"params/w": "sums"}},
-        "through renamed": {"with_optimizer_state": True},
+        "which is 'optimizer/0/count'": {"with_optimizer_state": True},
+        "cannot hold its source's 0.7": {"renamed": {"optimizer/0/count": "power"}},
+        "cannot hold its source's 4294967296": {"renamed": {"embedding/step": "long"}},
+        r"'embedding/step' has shape \(2, 5\)": {"renamed": {"embedding/step": "sums"}},
     }.items():
         with pytest.raises(ValueError, match=cause):
             start(arrays, **options)
+    named = {"table/t": rows, "table/t/slots/accumulator": rows + 1, "embedding/step": 3}
+    named |= {"optimizer/0/count": 3}
+    _, moments, (_, slots) = start(named, "^table", with_optimizer_state=True)
+    assert_equal((moments[0].count, slots["accumulator"][:2]), (3, rows + 1))
+
+
+def test_a_checkpoint_in_the_wrong_place():
+    with pytest.raises(ValueError, match="Give WarmStart read_tensorflow of it"):
+        clicks(warm_start=WarmStart(FOLDER / "estimator"))
+    with pytest.raises(TypeError, match=r"is a WarmStart\(source\)"):
+        clicks(warm_start=read_tensorflow(FOLDER / "estimator"))

@@ -171,6 +171,18 @@ batching.primitive_batchers[_kernel_p] = _batch
 ad.primitive_jvps[_kernel_p] = _differentiate
 
 
+def profiler_session(options: Any) -> Any:
+    """Records until its `stop()`, which gives the XSpace in half the time of `stop_trace`.
+
+    If another session was under way, it is `stop` that raises a RuntimeError.
+    """
+    from jax._src.lib import _profiler
+
+    # A TPU's tracer is found only once its backend has started.
+    jax.devices()
+    return _profiler.ProfilerSession(options)
+
+
 def coordination_client() -> Any:
     """The key-value store that `jax.distributed.initialize` has connected to."""
     from jax._src import distributed

@@ -21,7 +21,7 @@ _TYPES = {
 }
 _NUMERIC = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
 _ADVICE = {
-    pa.int64(): "an integer of 64 bits. Correct it, or declare the column as float or str",
+    pa.int64(): "an integer of 64 bits. Correct it, or declare the column as another type",
     pa.float32(): "a number that float32 holds. Correct it, or declare the column as str",
     pa.bool_(): "true, false, 1 or 0. Correct it, or declare the column as str",
     TEXT: "UTF-8 text. Declare the column as bytes",
@@ -52,10 +52,15 @@ def schema_of(columns: Mapping[str, Any]) -> pa.Schema:
     return pa.schema(fields)
 
 
-def cast(array: Any, kind: pa.DataType) -> pa.Array:
-    """Raises a `CellError` with the first row that does not fit."""
+def cast(array: Any, kind: pa.DataType, has_lists: bool) -> pa.Array:
+    """Raises a `CellError` with the first row that does not fit.
+
+    A format without lists of its own writes them as text.
+    """
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-    items, lengths = _items(_plain(array), is_list(kind))
+    is_split = is_list(kind) and not has_lists
+    items, lengths = _items(pc.split_pattern(array, SEPARATOR) if is_split else array, kind)
+    items = tidy(items) if is_split else items
     ends, item_kind = np.cumsum(lengths), kind.value_type if is_list(kind) else kind
     if not is_list(kind) and (lengths > 1).any():
         row = int((lengths > 1).argmax())
@@ -70,23 +75,21 @@ def cast(array: Any, kind: pa.DataType) -> pa.Array:
     return values if lengths.all() else values.take(pa.array(ends - 1, mask=lengths == 0))
 
 
+def _items(array: pa.Array, kind: pa.DataType) -> tuple[pa.Array, np.ndarray]:
+    """The values of all cells in turn, and how many each cell has."""
+    if is_list((array := _plain(array)).type):
+        return _plain(array.flatten()), np.asarray(pc.list_value_length(array).fill_null(0))
+    if not is_list(kind):
+        return array, np.ones(len(array), np.int64)
+    is_present = pc.invert(pc.is_null(array, nan_is_null=True))
+    return array.filter(is_present), np.asarray(is_present, np.int64)
+
+
 def _plain(array: pa.Array) -> pa.Array:
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    if pa.types.is_binary_view(array.type) or pa.types.is_fixed_size_binary(array.type):
+        return array.cast(pa.large_binary())
     return array.cast(TEXT) if pa.types.is_string_view(array.type) else array
-
-
-def _items(array: pa.Array, splits: bool) -> tuple[pa.Array, np.ndarray]:
-    """The values of all cells in turn, and how many each cell has."""
-    if is_list(array.type):
-        return _plain(array.flatten()), np.asarray(pc.list_value_length(array).fill_null(0))
-    if not splits:
-        return array, np.ones(len(array), np.int64)
-    if array.type not in (pa.string(), TEXT):
-        return array.drop_null(), np.asarray(pc.is_valid(array), np.int64)
-    lists = pc.split_pattern(array.cast(TEXT), SEPARATOR)
-    items = tidy(lists.flatten())
-    owners = pc.list_parent_indices(lists).filter(pc.is_valid(items))
-    return items.drop_null(), np.bincount(owners, minlength=len(array))
 
 
 def _converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -111,12 +114,13 @@ def _converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
 def _parsed(text: pa.Array, kind: pa.DataType) -> pa.Array:
     for word, digit in ("false", "0"), ("true", "1"):
         text = pc.if_else(pc.equal(text, word), pa.scalar(digit, TEXT), text)
-    if kind == pa.int64():
-        # Not through a float, which would round a long id.
-        _require(pc.match_substring_regex(text, r"^[-+]?\d+$"))
-        return _exactly(pc.utf8_ltrim(text, "+"), kind)
     _require(pc.match_substring_regex(text, NUMBER + "|^[-+]?(?i:inf|infinity)$"))
-    return _from_numbers(text.cast(pa.float64()), kind)
+    if kind != pa.int64():
+        return _from_numbers(text.cast(pa.float64()), kind)
+    # Only such as R's 1e+05 go through a float, which would round a long id.
+    is_plain = pc.match_substring_regex(text, r"^[-+]?\d+$")
+    others = _from_numbers(pc.if_else(is_plain, None, text).cast(pa.float64()), kind)
+    return pc.coalesce(_exactly(pc.utf8_ltrim(pc.if_else(is_plain, text, None), "+"), kind), others)
 
 
 def _from_numbers(values: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -1,6 +1,7 @@
 """Files as batches, for a model of the user's own."""
 
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,21 +9,21 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from oarlock._checks import check_integer, suggest
+from oarlock._checks import check_choice, check_integer, suggest
 from oarlock.data._casts import CellError, cast, schema_of
 from oarlock.data._cells import in_parallel
 from oarlock.data._piles import Batches
 from oarlock.data._table_piles import TablePiles
 from oarlock.data.sources import Expected, Source, opened
-from oarlock.data.sources._open import files_of, names_in
+from oarlock.data.sources._open import FORMATS, EmptyError, files_of, format_of, names_in
 
 
 class Reader:
     """Reads files that may be larger than memory. Call it with an epoch for that epoch's batches.
 
-    A batch is an Arrow table, and follows from the data, the seed, the epoch and its position
-    alone. So `Trainer.train` takes a reader as its data, and resumes without reading up to its
-    place. The files are parsed once, now, into the temporary folder.
+    A batch is an Arrow table, and follows from the columns' data, the seed, the epoch and its
+    position alone. So `Trainer.train` takes a reader as its data, and resumes without reading up
+    to its place. The files are parsed once, now, into the temporary folder.
 
     Args:
         data: A file, a folder or a pattern, or a list of them; or a table in memory. Files are
@@ -33,6 +34,7 @@ class Reader:
         shuffle: Whether each epoch has all rows in a new order. Otherwise they keep the files'.
         drop_remainder: Leaves out a last batch that is short.
         shard: `(index, count)`, to read only every count-th file, from that index on.
+        format: "csv", "tsv", "json", "parquet" or "tfrecord", for files whose names do not say.
 
     Attributes:
         rows: How many were read.
@@ -48,20 +50,23 @@ class Reader:
         seed: int = 0,
         drop_remainder: bool = False,
         shard: tuple[int, int] | None = None,
+        format: str | None = None,
     ) -> None:
         schema, seed = schema_of(columns), check_integer("seed", seed, 0, 2**64 - 1)
         self._batch_size = check_integer("batch_size", batch_size, 1)
         self._seed, self._drops = seed if shuffle else None, drop_remainder
         self._functions: tuple[Callable[[Any], Any], ...] = ()
-        notes: list[str] = []
-        piles = TablePiles(schema, _batches(_share(data, shard), schema, notes.append))
-        for note in notes:
+        if format is not None:
+            check_choice("format", format, FORMATS)
+        files = _Files(_share(data, shard), schema, format)
+        piles = TablePiles(schema, files.batches())
+        if lack := files.lack(piles.rows, batch_size if drop_remainder else 1):
+            # The other shards may have what this one lacks.
+            if shard is None or shard[1] == 1:
+                raise ValueError(lack)
+            files.notes.append(lack)
+        for note in files.notes:
             warnings.warn(note, stacklevel=2)
-        if drop_remainder and piles.rows < batch_size:
-            raise ValueError(
-                f"There are {piles.rows:,} rows, so drop_remainder leaves no batch of "
-                f"{batch_size:,}. Use a smaller one."
-            )
         self._piles = piles.dealt(seed) if shuffle else piles
         self.rows = piles.rows
 
@@ -117,43 +122,61 @@ def _share(data: Any, shard: tuple[int, int] | None) -> list[Any]:
     return files[check_integer("The shard's index", shard[0], 0, count - 1) :: count]
 
 
-def _batches(
-    files: Sequence[Any], schema: pa.Schema, note: Callable[[str], None]
-) -> Iterator[pa.RecordBatch]:
-    absent, known, rows = set(schema.names), dict[str, None](), 0
-    # One at a time, so that only one from a store takes up room here.
-    for file in files:
-        with opened(file, Expected(schema.names), note) as (source,):
-            absent = {name for name in absent if name not in source}
-            known |= dict.fromkeys(source.columns)
-            for batch in _typed(source, schema, note):
-                rows += len(batch)
-                yield batch
-    where = source.name + " and the files before it" * (len(files) > 1)
-    if absent:
-        raise ValueError(f"No record of {where} has {min(absent)!r}. {suggest(min(absent), known)}")
-    if not rows:
-        raise ValueError(f"There are no rows in {where}.")
+class _Files:
+    def __init__(self, files: Sequence[Any], schema: pa.Schema, format: str | None) -> None:
+        self._files, self._schema = files, schema
+        self._expected = Expected(schema.names, format=format)
+        self._absent, self._known = set(schema.names), dict[str, None]()
+        self.notes: list[str] = []
 
-
-def _typed(
-    source: Source, schema: pa.Schema, note: Callable[[str], None]
-) -> Iterator[pa.RecordBatch]:
-    before = skipped = 0
-    for arrays in source.arrays(schema.names):
-
-        def column(field: pa.Field, arrays: Any = arrays, before: int = before) -> pa.Array:
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        # One at a time, so that only one from a store takes up room here.
+        for file in self._files:
             try:
-                return cast(arrays[field.name], field.type)
-            except CellError as error:
-                row = before + error.position + 1
-                raise ValueError(
-                    f"{source.name}: column {field.name!r} in data row {row:,} {error}."
-                ) from None
+                with opened(file, self._expected, self.notes.append) as (source,):
+                    self._absent = {name for name in self._absent if name not in source}
+                    self._known |= dict.fromkeys(source.columns)
+                    yield from self._typed(source)
+            except EmptyError as error:
+                # Writers of shards leave those without records so.
+                self.notes.append(str(error))
+            except ValueError as error:
+                raise ValueError(self._advised(str(error), file)) from None
 
-        batch = pa.record_batch(in_parallel(column, schema), schema=schema)
-        is_blank = source.blank_rows(before, list(arrays.values()))
-        before, skipped = before + len(batch), skipped + int(is_blank.sum())
-        yield batch.filter(~is_blank) if is_blank.any() else batch
-    if skipped:
-        note(f"{source.name}: skipped {skipped:,} empty rows.")
+    def lack(self, rows: int, least: int) -> str | None:
+        """What is wrong with all of them together."""
+        first = self._files[0]
+        where = first if isinstance(first, str) else "the table"
+        where += " and the files after it" * (len(self._files) > 1)
+        if not rows:
+            return f"There are no rows in {where}."
+        if name := min(self._absent, default=None):
+            return f"No record of {where} has {name!r}. {suggest(name, self._known)}"
+        if rows < least:
+            return f"drop_remainder leaves no batch of {least:,} from the {rows:,} rows in {where}."
+        return None
+
+    def _typed(self, source: Source) -> Iterator[pa.RecordBatch]:
+        before = skipped = 0
+        for arrays in source.arrays(self._schema.names):
+            column = functools.partial(_column, source, arrays, before)
+            batch = pa.record_batch(in_parallel(column, self._schema), schema=self._schema)
+            is_blank = source.blank_rows(before, list(arrays.values()))
+            before, skipped = before + len(batch), skipped + int(is_blank.sum())
+            yield batch.filter(~is_blank) if is_blank.any() else batch
+        if skipped:
+            self.notes.append(f"{source.name}: skipped {skipped:,} empty rows.")
+
+    def _advised(self, message: str, file: Any) -> str:
+        """The sources' advice is for the command."""
+        if isinstance(file, str) and not (self._expected.format or format_of(file)):
+            message += " It was read as CSV; if it is not, give its format."
+        return message.replace("out with --ignore", "out of columns")
+
+
+def _column(source: Source, arrays: Mapping[str, Any], before: int, field: pa.Field) -> pa.Array:
+    try:
+        return cast(arrays[field.name], field.type, source.has_lists)
+    except CellError as error:
+        where = f"{source.name}: column {field.name!r} in data row {before + error.position + 1:,}"
+        raise ValueError(f"{where} {error}.") from None

@@ -66,7 +66,7 @@ def _is_cell(value: Any, may_be_list: bool) -> bool:
     return not _is_column(value) or (may_be_list and not any(map(_is_column, value)))
 
 
-def as_array(column: str, values: Any) -> Any:
+def as_array(column: str, values: Any, joins_lists: bool = True) -> Any:
     """Arrow's form of a column of pandas, Polars, NumPy or Python."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
@@ -76,7 +76,7 @@ def as_array(column: str, values: Any) -> Any:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:
         # Such as numbers with a word among them, or integers of over 64 bits.
-        if all(map(_is_plain, values)):
+        if all(_is_plain(v) if joins_lists else isinstance(v, _PLAIN) for v in values):
             return pa.array(map(tidy_value, values), pa.string())
         raise TypeError(f"Column {column!r} mixes kinds of values: {error}.") from None
 

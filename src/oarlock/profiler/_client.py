@@ -137,12 +137,12 @@ def workers_of(addresses: str | Sequence[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def connected(workers: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """A channel to each. All must answer, so that a mistyped address costs no capture."""
+def connected(workers: Sequence[str], needs_all: bool = True) -> Iterator[dict[str, Any]]:
+    """A channel to each. By default all must answer, so that a mistyped one costs no capture."""
     with contextlib.ExitStack() as stack:
         channels = {worker: stack.enter_context(_rpc.connect(worker)) for worker in workers}
         # Ending a session that nobody has begun does nothing.
-        if errors := _terminate(channels, "oarlock-probe"):
+        if needs_all and (errors := _terminate(channels, "oarlock-probe")):
             raise ConnectionError(" ".join(errors))
         yield channels
 

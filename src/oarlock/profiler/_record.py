@@ -3,8 +3,10 @@
 import contextlib
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -16,13 +18,33 @@ class BusyError(RuntimeError):
     """XLA takes one profile at a time."""
 
 
+#: JAX does not know of continuous profiling, and would fail only at its own profile's end.
+_TAKEN = threading.Lock()
+
+
+@contextlib.contextmanager
+def taken() -> Iterator[None]:
+    if not _TAKEN.acquire(blocking=False):
+        raise BusyError("The profiler cannot start: another profile is being taken.")
+    try:
+        yield
+    finally:
+        _TAKEN.release()
+
+
+def options_for(python: bool, host_level: int) -> Any:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = int(python), host_level
+    return options
+
+
 class Recording:
     """Runs XLA's profiler from its creation until `stop`."""
 
     def __init__(self, python: bool = False, host_level: int = 2) -> None:
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level, options.host_tracer_level = int(python), host_level
+        options = options_for(python, host_level)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(taken())
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
             try:
                 jax.profiler.start_trace(self._scratch, profiler_options=options)

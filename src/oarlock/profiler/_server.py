@@ -1,7 +1,6 @@
 """ProfilerService, through which others profile this process."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import grpc
 from oarlock.profiler import _rpc, _xplane
 from oarlock.profiler._continuous import Continuous
 from oarlock.profiler._monitor import summarize
-from oarlock.profiler._record import BusyError, Recording
+from oarlock.profiler._record import BusyError, Recording, options_for
 from oarlock.profiler._wire import messages
 
 #: Clients name a time at which all workers start, by a clock that may be wrong.
@@ -80,7 +79,7 @@ class _JobServer(_rpc.Server):
         with self._turn, _refusing(context):
             if self._continuous:
                 context.abort(grpc.StatusCode.ALREADY_EXISTS, "It records continuously already.")
-            self._continuous = Continuous(functools.partial(_begin, request.opts))
+            self._continuous = Continuous(options_for(*_levels(request.opts)))
         return messages.Empty()
 
     def _stop(self, request: Any, context: Any) -> Any:
@@ -91,12 +90,10 @@ class _JobServer(_rpc.Server):
 
     def _snapshot(self, request: Any, context: Any) -> Any:
         with self._turn, _refusing(context):
-            taken = self._running(context).snapshot()
-        if not taken:
-            return messages.ProfileResponse(empty_trace=True)
-        reply = messages.ProfileResponse(xspace=taken[-1])
-        if len(taken) > 1 and sum(map(len, taken)) < _rpc.MAX_REPLY_BYTES - 100:
-            reply.tool_data.add(name=_rpc.EARLIER, data=taken[0])
+            earlier, latest = self._running(context).snapshot()
+        reply = messages.ProfileResponse(xspace=latest, empty_trace=not latest)
+        if earlier and len(earlier) + len(latest) < _rpc.MAX_REPLY_BYTES - 100:
+            reply.tool_data.add(name=_rpc.EARLIER, data=earlier)
         return reply
 
     def _running(self, context: Any) -> Continuous:
@@ -116,16 +113,16 @@ class _JobServer(_rpc.Server):
                 duration_s = _rpc.duration_of(request)
                 delay_s = options.start_timestamp_ns / 1e9 - time.time()
                 ended.wait(min(max(delay_s, 0), _MAX_DELAY_S))
-                recording = _begin(options)
+                recording = Recording(*_levels(options))
                 ended.wait(duration_s)
                 return recording.stop()
         finally:
             del self._captures[ended]
 
 
-def _begin(options: Any) -> Recording:
+def _levels(options: Any) -> tuple[bool, int]:
     # A CPU's operations are host events, which are recorded from level 2.
-    return Recording(options.python_tracer_level > 0, min(max(options.host_tracer_level, 2), 3))
+    return options.python_tracer_level > 0, min(max(options.host_tracer_level, 2), 3)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def snapshot(addresses: str | Sequence[str], folder: _remote.Location) -> list[s
 
     Returns:
         The folders of one or two captures, for `read`, with the latest last. A job begins a new
-        one every 30 seconds, and keeps the one before.
+        one at least every 30 seconds, and keeps the one before.
     """
     return snapshot_to(addresses, folder, lambda text: warnings.warn(text, stacklevel=5))
 
@@ -46,12 +46,12 @@ def snapshot_to(
     addresses: str | Sequence[str], folder: _remote.Location, warn: Callable[[str], None]
 ) -> list[str]:
     workers = _client.workers_of(addresses)
-    with _client.connected(workers) as channels:
+    with _client.connected(workers, needs_all=False) as channels:
         # A job gives its data out once, so the folder must be there first.
         _folder.prepare(folder)
         calls = _client.call_all(channels, _rpc.SNAPSHOT, messages.Empty(), _client.GRACE_S)
         earlier, latest = (_client.outcome_of(calls, name) for name in (_rpc.EARLIER, _rpc.LATEST))
-    if not latest.data:
+    if not (earlier.data or latest.data):
         if latest.errors:
             raise ConnectionError(" ".join(latest.errors.values()))
         raise ValueError(
@@ -59,13 +59,15 @@ def snapshot_to(
             "so nothing is written."
         )
     paths = [_client.save(folder, own.data) for own in (earlier, latest) if own.data]
+    for worker in earlier.data.keys() - latest.data.keys():
+        latest.errors.setdefault(worker, f"Nothing has run on {worker} since {paths[0]}.")
     latest.warn_of_absent(workers, warn)
     return paths
 
 
 def _tell(addresses: str | Sequence[str], method: str, request: Any, if_done: Any) -> None:
     """`if_done` is the status of a worker that had nothing to do."""
-    with _client.connected(_client.workers_of(addresses)) as channels:
+    with _client.connected(_client.workers_of(addresses), method == _rpc.START) as channels:
         calls = _client.call_all(channels, method, request, _client.GRACE_S)
         errors = [_client.error_of(w, call) for w, call in calls.items() if call.code() != if_done]
     if any(errors):

@@ -134,6 +134,10 @@ class Trainer:
             self.restore()
             return
         if warm_start is not None:
+            if not isinstance(warm_start, WarmStart):
+                raise TypeError(
+                    f"warm_start is a WarmStart(source), got {type(warm_start).__name__}."
+                )
             self._state = warm_started(warm_start, self._state, embedding, table_key)
         elif embedding is not None:
             self._state = self._state._replace(tables=embedding.init(table_key))

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock import _remote
 from oarlock._checks import matching, suggest
-from oarlock._remote import Location, is_remote
 from oarlock._trees import by_name
 from oarlock.embedding import Embedding, _stored
 from oarlock.parallel._placing import to_host
@@ -33,15 +33,15 @@ class WarmStart:
         source: A run's folder, for its best checkpoint or else its latest; or one checkpoint.
             It may be an s3:// or gs:// URL. Or arrays by name, as `read_tensorflow` gives.
         pattern: A regular expression. Names in which it is not found start afresh.
-        renamed: From a name here to the name in `source`. If that has arrays by name, this also
-            says which of the optimizers' state to take: "table/NAME/slots/SLOT", "embedding/step",
+        renamed: From a name here to the name in `source`. If that has arrays by name, this may
+            also pick parts of the optimizers' state: "table/NAME/slots/SLOT", "embedding/step",
             and paths such as "optimizer/0/mu/w".
         vocabularies: By name, the (old, new) values that the first rows stand for. A value keeps
             its row's contents, a new one starts afresh, and rows after the values, such as those
             for unknown ones, move up or down with the end of the list. Without one, a table may
             have grown at its end.
         with_optimizer_state: Also take their slots and moments, and the optimizers' step counts,
-            so that schedules go on from where they were. It is for a run.
+            so that schedules go on from where they were.
     """
 
     source: str | os.PathLike[str] | Mapping[str, Any]
@@ -111,17 +111,14 @@ def _given(
     embedding: Embedding | None,
 ) -> tuple[WarmStart, dict[str, NDArray[Any]]]:
     """The arrays under the names that a checkpoint gives them, and the settings to load those."""
-    if start.with_optimizer_state:
-        raise ValueError(
-            "with_optimizer_state is for a run's checkpoint. Of arrays by name, take each slot or "
-            'moment through renamed, as in {"table/item/slots/accumulator": "item/Adagrad"}.'
-        )
     with_moments, optional = _with_moments(start, leaves, chosen)
     for engine in embedding._engines if embedding else ():
         own = [table.name for table in engine.stack.tables if f"table/{table.name}" in chosen]
         optional += [_stored.stored_name(t, f"slots/{s}") for t in own for s in engine.stack.slots]
-    _check_among(start.renamed, [*chosen, *optional, *[_stored.STEP] * bool(embedding)])
-    theirs = {name: name for name in chosen} | dict(start.renamed)
+    optional += [_stored.STEP] * any(name not in leaves for name in chosen)
+    _check_among(start.renamed, [*chosen, *optional])
+    needed = [*chosen, *optional] if start.with_optimizer_state else chosen
+    theirs = {name: name for name in needed} | dict(start.renamed)
     for name, old in theirs.items():
         if old not in arrays:
             raise ValueError(
@@ -132,6 +129,8 @@ def _given(
         name + "/weights" * (name in chosen and name not in leaves): np.asarray(arrays[old])
         for name, old in theirs.items()
     }
+    if _stored.STEP in saved:
+        _fitted(start, _stored.STEP, saved[_stored.STEP], np.int32(0))
     return replace(with_moments, renamed={}, with_optimizer_state=True), saved
 
 
@@ -156,7 +155,7 @@ def _with_moments(
 
 
 def _read(
-    start: WarmStart, source: Location, chosen: list[str], tables: Mapping[str, str]
+    start: WarmStart, source: _remote.Location, chosen: list[str], tables: Mapping[str, str]
 ) -> dict[str, Any]:
     def read(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
         stored = checkpoint.arrays
@@ -175,10 +174,12 @@ def _read(
             wanted |= set(filter(re.compile(parts).fullmatch, stored))
         return checkpoint.read(wanted)
 
-    path = Path(source)
+    path, names = Path(source), _remote.names(source)
+    if "checkpoints" not in names and any(n.endswith((".index", ".pb")) for n in names):
+        raise ValueError(f"{source} is TensorFlow's. Give WarmStart read_tensorflow of it.")
     if path.name.isdecimal() and path.parent.name == "checkpoints":
         url = os.fspath(source).rstrip("/").rsplit("/", 2)[0]
-        run = url if is_remote(source) else path.parent.parent
+        run = url if _remote.is_remote(source) else path.parent.parent
         return series_in(run).load(int(path.name), read, warnings.warn)
     return series_in(source).load("best", read, warnings.warn)
 
@@ -192,6 +193,14 @@ def _fitted(start: WarmStart, name: str, old: NDArray[Any], fresh: Any) -> NDArr
             f"{name!r} has shape {old.shape} in {source}, but {fresh.shape} now. "
             "Give its vocabularies, or narrow the pattern."
         )
+    if isinstance(start.source, Mapping) and fresh.dtype.kind in "iu":
+        with np.errstate(invalid="ignore"):
+            is_changed = old.astype(fresh.dtype) != old
+        if is_changed.any():
+            raise ValueError(
+                f"{name!r} is {fresh.dtype}, which cannot hold its source's "
+                f"{old[is_changed][0]}. A step count is TensorFlow's global_step or iterations."
+            )
     if not is_mapped:
         return old.astype(fresh.dtype)
     old_values, new_values = start.vocabularies[name]
@@ -200,13 +209,18 @@ def _fitted(start: WarmStart, name: str, old: NDArray[Any], fresh: Any) -> NDArr
             f"{name!r} had {len(old)} rows and has {len(fresh)}, too few for vocabularies of "
             f"{len(old_values)} and {len(new_values)} values."
         )
-    old_rows = {value: row for row, value in enumerate(old_values)}
-    rows = np.fromiter((old_rows.get(value, -1) for value in new_values), int, len(new_values))
+    old_rows = {_as_text(value): row for row, value in enumerate(old_values)}
+    rows = np.fromiter((old_rows.get(_as_text(v), -1) for v in new_values), int, len(new_values))
     fresh[: len(rows)][rows >= 0] = old[rows[rows >= 0]]
     # With another number of them, unknown values would hash to other rows.
     if len(old) - len(old_values) == len(fresh) - len(rows):
         fresh[len(rows) :] = old[len(old_values) :]
     return fresh
+
+
+def _as_text(value: Hashable) -> Hashable:
+    """TensorFlow keeps a vocabulary as bytes."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class _Dialect(NamedTuple):
 
 
 class Delimited(Source):
+    has_lists = False
+
     def __init__(self, name: str, path: Path, expected: Expected, has_tabs: bool) -> None:
         super().__init__(name, path)
         # DuckDB would expand * and [ in a name, and ~ at its start.

@@ -16,7 +16,7 @@ from oarlock.data.sources._source import Expected, Source
 from oarlock.data.sources._tfrecord import TfRecord
 from oarlock.data.sources._typed import Frame, Parquet
 
-_FORMATS = {
+FORMATS = {
     "csv": r"\.csv(\.gz)?$",
     "tsv": r"\.tsv(\.gz)?$",
     "parquet": r"\.(parquet|pq)$",
@@ -24,6 +24,10 @@ _FORMATS = {
     "tfrecord": r"\.tfrecords?(\.gz)?(-\d+-of-\d+)?(\.gz)?$",
 }
 _TYPED: dict[str | None, Any] = {"parquet": Parquet, "json": JsonLines, "tfrecord": TfRecord}
+
+
+class EmptyError(ValueError):
+    """A file has no bytes."""
 
 
 @contextlib.contextmanager
@@ -73,9 +77,7 @@ def files_of(name: str) -> list[str]:
 
 
 def format_of(name: str) -> str | None:
-    return next(
-        (kind for kind, ending in _FORMATS.items() if re.search(ending, name.lower())), None
-    )
+    return next((kind for kind, ending in FORMATS.items() if re.search(ending, name.lower())), None)
 
 
 def check_destination(name: str) -> None:
@@ -92,7 +94,7 @@ def _is_hidden(file: PurePosixPath, root: str) -> bool:
 
 def _source(name: str, path: Path, expected: Expected) -> Source:
     if not path.stat().st_size:
-        raise ValueError(f"{name} is empty.")
-    if (kind := format_of(name)) in _TYPED:
+        raise EmptyError(f"{name} is empty.")
+    if (kind := expected.format or format_of(name)) in _TYPED:
         return _TYPED[kind](name, path)
     return Delimited(name, path, expected, has_tabs=kind == "tsv")

@@ -28,6 +28,8 @@ class Expected(NamedTuple):
     label: str | None = None
     #: How many columns the training files had, if they had no header.
     unnamed: int = 0
+    #: In place of the one that a file's name tells.
+    format: str | None = None
 
 
 class Source(abc.ABC):
@@ -36,6 +38,8 @@ class Source(abc.ABC):
     #: Whether rows leave out their missing values, so that a whole column may be absent.
     is_sparse = False
     has_header = True
+    #: Whether a cell can be a list, and need not spell one as text.
+    has_lists = True
 
     def __init__(self, name: str, path: Path | None) -> None:
         self.name, self.path = name, path

@@ -66,9 +66,14 @@ class Frame(Source):
                 digest.update(repr(value).encode())
         return digest.hexdigest()
 
-    def _read(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        return self._read(positions, size, joins_lists=False)
+
+    def _read(
+        self, positions: list[int], size: int, joins_lists: bool = True
+    ) -> Iterator[tuple[int, Sequence[Any]]]:
         keys = [self._keys[position] for position in positions]
-        arrays = [as_array(key, self._table[key]) for key in keys]
+        arrays = [as_array(key, self._table[key], joins_lists) for key in keys]
         for key, array in zip(keys, arrays, strict=True):
             if not is_readable(array.type):
                 raise self._refuse_nested(key, array.type)

@@ -18,6 +18,9 @@ def prefix_of(path: _remote.Location) -> str:
     for own in path, prefix, str(_remote.join(path, "variables", "variables")):
         if _remote.exists(own + INDEX):
             return own
+    folder, name = os.path.split(path)
+    if name in ("checkpoint", "saved_model.pb") and not _remote.names(path):
+        return prefix_of(folder or ".")
     if path.endswith((".keras", ".h5")):
         raise ValueError(
             f"{path} is in Keras's own format. Save the model with tf.train.Checkpoint, or give "
@@ -28,7 +31,7 @@ def prefix_of(path: _remote.Location) -> str:
     if not found:
         raise ValueError(
             f"There is no TensorFlow checkpoint at {path}. Name its {INDEX} file, its folder, or "
-            "a SavedModel."
+            "a SavedModel. The single files from before TensorFlow 0.12 are not read."
         )
     if "checkpoint" in names:
         chosen = _latest(_remote.join(path, "checkpoint"))
