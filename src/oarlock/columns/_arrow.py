@@ -28,11 +28,15 @@ def flat(table: Any, key: str) -> tuple[pa.Array, NDArray[np.int64]]:
     else:
         lengths = pc.is_valid(values)
     lengths = lengths.to_numpy(zero_copy_only=False).astype(np.int64)
+    values = decoded(values)
+    return (values if is_list(table[key].type) else values.drop_null()), lengths
+
+
+def decoded(values: pa.Array) -> pa.Array:
+    """Without the encodings that many of Arrow's functions refuse."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
-    if pa.types.is_string_view(values.type):
-        values = values.cast(pa.large_string())
-    return (values if is_list(table[key].type) else values.drop_null()), lengths
+    return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
 
 
 def present(table: Any, key: str) -> tuple[pa.Array, NDArray[np.int64]]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.columns._arrow import is_list, is_text
+from oarlock.columns._arrow import decoded, is_list, is_text
 from oarlock.data._cells import NUMBER, SEPARATOR, TEXT
 from oarlock.data._spelling import as_cells, tidy
 
@@ -86,10 +86,10 @@ def _items(array: pa.Array, kind: pa.DataType) -> tuple[pa.Array, np.ndarray]:
 
 
 def _plain(array: pa.Array) -> pa.Array:
-    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    array = decoded(array)
     if pa.types.is_binary_view(array.type) or pa.types.is_fixed_size_binary(array.type):
         return array.cast(pa.large_binary())
-    return array.cast(TEXT) if pa.types.is_string_view(array.type) else array
+    return array
 
 
 def _converted(values: pa.Array, kind: pa.DataType) -> pa.Array:

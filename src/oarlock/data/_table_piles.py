@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from oarlock._bags import starts_of
 from oarlock.columns._arrow import is_list, is_text
 from oarlock.data import _piles
 from oarlock.data._shelf import Shelf
@@ -40,8 +41,7 @@ class TablePiles:
             piles = (rng.random(len(part)) * count).astype(np.min_scalar_type(count))
             by_pile = part.take(np.argsort(piles, kind="stable"))
             sizes = np.bincount(piles, minlength=count)
-            starts = np.cumsum(sizes) - sizes
-            pieces = map(by_pile.slice, starts.tolist(), sizes.tolist())
+            pieces = map(by_pile.slice, starts_of(sizes).tolist(), sizes.tolist())
             parts.append(np.array(list(map(dealt._put, pieces))))
         dealt._pieces = np.stack(parts, 1) if parts else []
         dealt._count()

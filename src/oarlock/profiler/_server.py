@@ -83,13 +83,13 @@ class _JobServer(_rpc.Server):
         return messages.Empty()
 
     def _stop(self, request: Any, context: Any) -> Any:
-        with self._turn, _refusing(context):
+        with self._turn:
             continuous, self._continuous = self._running(context), None
             continuous.close()
         return messages.Empty()
 
     def _snapshot(self, request: Any, context: Any) -> Any:
-        with self._turn, _refusing(context):
+        with self._turn:
             earlier, latest = self._running(context).snapshot()
         reply = messages.ProfileResponse(xspace=latest, empty_trace=not latest)
         if earlier and len(earlier) + len(latest) < _rpc.MAX_REPLY_BYTES - 100:

@@ -70,9 +70,8 @@ class _Bundle(Mapping[str, NDArray[Any]]):
         with _reading(prefix + INDEX):
             table = dict(entries(_remote.read(prefix + INDEX)))
             self._header = _PROTOS.Header.FromString(table.pop(b"", b""))
-            for key, entry in zip(
-                table, map(_PROTOS.Entry.FromString, table.values()), strict=True
-            ):
+            for key, value in table.items():
+                entry = _PROTOS.Entry.FromString(value)
                 # A part's key is a zero, its array's name, two marks, and its place.
                 name = key.removeprefix(b"\0").partition(b"\0")[0].decode().removesuffix(_VALUE)
                 if key.startswith(b"\0"):
