@@ -163,7 +163,7 @@ def test_mistakes(tmp_path):
         "list of files is empty": ([], {"item": int}, {}),
         "from names to types": (file, ["item"], {}),
         "or a list of one": (file, {"item": list}, {}),
-        "Leave it out of columns": ({"a": [{"b": 1}]}, {"a": int}, {}),
+        "or leave it out of columns": ({"a": [{"b": 1}]}, {"a": int}, {}),
         "format must be one of": (file, {"item": int}, {"format": "xlsx"}),
         "leaves no batch": (file, {"item": int}, {"drop_remainder": True}),
         "2 shards need as many files": (file, {"item": int}, {"shard": (0, 2)}),
@@ -230,6 +230,12 @@ def test_its_temporary_file_goes_with_it(tmp_path, monkeypatch):
     assert (files(), list(batches)) == (1, [1])
     del batches
     assert files() == 0
+
+
+def test_a_trainer_asks_for_arrays_in_place_of_its_tables():
+    trainer = ol.Trainer(lambda w, batch, key: w * batch["y"], np.float32(0), optax.sgd(0.1))
+    with pytest.raises(TypeError, match=r"Arrow table.*reader\.map"):
+        trainer.train(ol.Reader({"y": [1, 2]}, {"y": float}, 2, shuffle=False), epochs=1)
 
 
 def test_a_trainer_resumes_within_an_epoch(tmp_path):

@@ -14,7 +14,7 @@ from oarlock.data._casts import CellError, cast, schema_of
 from oarlock.data._cells import in_parallel
 from oarlock.data._piles import Batches
 from oarlock.data._table_piles import TablePiles
-from oarlock.data.sources import Expected, Source, opened
+from oarlock.data.sources import ColumnError, Expected, Source, opened
 from oarlock.data.sources._open import FORMATS, EmptyError, files_of, format_of, names_in
 
 
@@ -140,8 +140,13 @@ class _Files:
             except EmptyError as error:
                 # Writers of shards leave those without records so.
                 self.notes.append(str(error))
+            except ColumnError as error:
+                raise ValueError(error.advised("of columns")) from None
             except ValueError as error:
-                raise ValueError(self._advised(str(error), file)) from None
+                if isinstance(file, str) and not (self._expected.format or format_of(file)):
+                    hint = "It was read as CSV; if it is not, give its format."
+                    raise ValueError(f"{error} {hint}") from None
+                raise
 
     def lack(self, rows: int, least: int) -> str | None:
         """What is wrong with all of them together."""
@@ -166,12 +171,6 @@ class _Files:
             yield batch.filter(~is_blank) if is_blank.any() else batch
         if skipped:
             self.notes.append(f"{source.name}: skipped {skipped:,} empty rows.")
-
-    def _advised(self, message: str, file: Any) -> str:
-        """The sources' advice is for the command."""
-        if isinstance(file, str) and not (self._expected.format or format_of(file)):
-            message += " It was read as CSV; if it is not, give its format."
-        return message.replace("out with --ignore", "out of columns")
 
 
 def _column(source: Source, arrays: Mapping[str, Any], before: int, field: pa.Field) -> pa.Array:

@@ -34,6 +34,12 @@ def paths(batch: Any) -> Any:
 
 def checked(batch: Any, only: Collection[str] | None = None) -> tuple[Any, int]:
     """The batch, or `only` some paths, as NumPy arrays; and its number of rows."""
+    # NumPy would make one matrix of its columns, and the loss would then fail to find them.
+    if hasattr(batch, "column_names"):
+        raise TypeError(
+            "A batch must be made of arrays, got an Arrow table. Convert it, as in "
+            'reader.map(lambda table: {"y": table["y"].to_numpy()}).'
+        )
     rows: dict[str, int] = {}
 
     def convert(path: Any, leaf: Any) -> Any:

@@ -2,6 +2,6 @@
 
 from oarlock.data.sources._open import check_destination, opened
 from oarlock.data.sources._output import writing
-from oarlock.data.sources._source import Expected, Source
+from oarlock.data.sources._source import ColumnError, Expected, Source
 
-__all__ = ["Expected", "Source", "check_destination", "opened", "writing"]
+__all__ = ["ColumnError", "Expected", "Source", "check_destination", "opened", "writing"]

@@ -32,6 +32,16 @@ class Expected(NamedTuple):
     format: str | None = None
 
 
+class ColumnError(ValueError):
+    """One column cannot be read. How to leave it out depends on the caller."""
+
+    def advised(self, how: str) -> str:
+        return f"{self.args[0]} Change the column, or leave it out {how}."
+
+    def __str__(self) -> str:
+        return self.advised("with --ignore")
+
+
 class Source(abc.ABC):
     """A table whose column names have been read."""
 
@@ -124,14 +134,14 @@ class Source(abc.ABC):
 
     def _tidy(self, name: str, cells: Cells) -> Cells:
         if (pc.max(pc.binary_length(cells.values)).as_py() or 0) > MAX_BYTES:
-            raise ValueError(
+            raise ColumnError(
                 f"{self.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
-                "the limit. Leave it out with --ignore."
+                "the limit."
             )
         return Cells(tidy(cells.values), cells.codes)
 
-    def _refuse_nested(self, name: str, kind: object) -> ValueError:
-        return ValueError(
+    def _refuse_nested(self, name: str, kind: object) -> ColumnError:
+        return ColumnError(
             f"{self.name}: column {name!r} holds {kind}, and a cell must be a value or a list of "
-            "values. Leave it out with --ignore."
+            "values."
         )

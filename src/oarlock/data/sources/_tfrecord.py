@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from oarlock._protos import masked, messages
 from oarlock.data._cells import TEXT
 from oarlock.data.sources._records import Records
-from oarlock.data.sources._source import MAX_BYTES
+from oarlock.data.sources._source import MAX_BYTES, ColumnError
 
 PROTOS = messages(
     {
@@ -75,9 +75,9 @@ class TfRecord(Records):
             getattr(v, kind).value[:] if kind else [] for v, kind in zip(values, kinds, strict=True)
         ]
         if len(used := {kind for kind, own in zip(kinds, lists, strict=True) if own and kind}) > 1:
-            raise ValueError(
+            raise ColumnError(
                 f"{self.name}: the feature {key!r} is {' and '.join(sorted(used))} in different "
-                "records. Write it as one type, or leave it out with --ignore."
+                "records, and must have one type."
             )
         return lists, used.pop() if used else "int64"
 
