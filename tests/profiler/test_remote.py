@@ -1,6 +1,7 @@
 """Both services and the client. All traffic is between this process's own loopback ports."""
 
 import contextlib
+import errno
 import gc
 import json
 import math
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -20,6 +22,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock import _remote
 from oarlock.profiler import _continuous, _rpc
 from oarlock.profiler._analysis import AnalysisServer
 from oarlock.profiler._wire import messages
@@ -336,6 +339,34 @@ while not server._continuous._turn.locked():
         with pytest.raises(NotADirectoryError):
             ol.profiler.snapshot(address, tmp_path / "file")
         assert self.steps_in(ol.profiler.snapshot(address, tmp_path)) == [2]
+
+    @pytest.mark.parametrize("has_room_elsewhere", [True, False])
+    def test_a_failed_write_costs_no_data(self, address, tmp_path, monkeypatch, has_room_elsewhere):
+        def write(file, data, write=_remote.write):
+            if not (has_room_elsewhere and str(file).startswith(str(spare))):
+                raise OSError(errno.ENOSPC, "Full", file)
+            write(file, data)
+
+        def record():
+            with ol.profiler.record(tmp_path):
+                self.run(1)
+
+        def snapshot():
+            ol.profiler.start_continuous(address)
+            self.run(2)
+            self.renew()
+            self.run(3)
+            ol.profiler.snapshot(address, tmp_path)
+
+        (spare := tmp_path / "spare").mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(spare))
+        monkeypatch.setattr(_remote, "write", write)
+        for take, steps in (record, [1]), (snapshot, [2, 3]):
+            with pytest.raises(OSError, match="Full") as raised:
+                take()
+            if kept := raised.value.strerror.partition("kept in ")[2]:
+                assert self.steps_in(sorted(Path(kept).rglob("*.pb"))) == steps
+            assert bool(kept) == any(spare.iterdir()) == has_room_elsewhere
 
     def test_it_shares_the_profiler(self, address, tmp_path):
         with ol.profiler.record(tmp_path), pytest.raises(ConnectionError, match="cannot start"):

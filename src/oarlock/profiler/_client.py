@@ -85,16 +85,19 @@ def capture_to(
             f"No operation ran on {', '.join(workers)} during the capture, so nothing is written. "
             "Try while the job takes steps, or with a longer duration or more attempts."
         )
-    path = save(folder, outcome.data)
+    (path,) = save(folder, outcome.data)
     outcome.warn_of_absent(workers, warn)
     return path
 
 
-def save(folder: _remote.Location, data: dict[str, bytes]) -> str:
-    path = _folder.session_path(folder, _folder.new_session(folder))
-    for worker, own in data.items():
-        _remote.write(_folder.file_path(path, worker), own)
-    return path
+def save(folder: _remote.Location, *captures: dict[str, bytes]) -> list[str]:
+    def write(root: str, data: dict[str, bytes]) -> str:
+        path = _folder.session_path(root, _folder.new_session(root))
+        for worker, own in data.items():
+            _remote.write(_folder.file_path(path, worker), own)
+        return path
+
+    return _folder.write_or_keep(lambda root: [write(root, data) for data in captures], folder)
 
 
 def monitor(addresses: Sequence[str], duration_s: float, samples: int) -> Iterator[str]:

@@ -4,13 +4,17 @@ import contextlib
 import os
 import posixpath
 import re
+import shutil
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from oarlock import _remote
 from oarlock._remote import Location
+
+T = TypeVar("T")
 
 XPLANE = ".xplane.pb"
 _CHROME = ".trace.json", ".trace.json.gz"
@@ -44,6 +48,20 @@ def prepare(folder: Location) -> None:
         sessions(folder)
     else:
         Path(folder, _SESSIONS).mkdir(parents=True, exist_ok=True)
+
+
+def write_or_keep(write: Callable[[str], T], folder: Location) -> T:
+    """A profile cannot be taken again, so a failure says where else it has been written."""
+    try:
+        return write(os.fspath(folder))
+    except OSError as error:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            spare = tempfile.mkdtemp(prefix="oarlock-profile-")
+            undo.callback(shutil.rmtree, spare)
+            write(spare)
+            undo.pop_all()
+            error.strerror = f"{error.strerror}. The profile is kept in {spare}"
+        raise
 
 
 def file_path(session: str, host: str) -> str:

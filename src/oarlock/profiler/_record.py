@@ -62,7 +62,8 @@ class Recording:
 def save(session: str, data: bytes) -> None:
     """Write this process's file of a capture."""
     suffix = f"_{jax.process_index()}" if jax.process_count() > 1 else ""
-    _remote.write(_folder.file_path(session, socket.gethostname() + suffix), data)
+    host = socket.gethostname() + suffix
+    _folder.write_or_keep(lambda root: _remote.write(_folder.file_path(root, host), data), session)
 
 
 @contextlib.contextmanager

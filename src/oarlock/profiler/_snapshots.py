@@ -58,7 +58,7 @@ def snapshot_to(
             f"No operation has run on {', '.join(workers)} since the start or the last snapshot, "
             "so nothing is written."
         )
-    paths = [_client.save(folder, own.data) for own in (earlier, latest) if own.data]
+    paths = _client.save(folder, *filter(None, (earlier.data, latest.data)))
     for worker in earlier.data.keys() - latest.data.keys():
         latest.errors.setdefault(worker, f"Nothing has run on {worker} since {paths[0]}.")
     latest.warn_of_absent(workers, warn)

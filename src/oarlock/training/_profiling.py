@@ -68,7 +68,7 @@ class Profiling(Hook):
                 save(self._session, data)
                 self.path = self._session
         except OSError as error:
-            warnings.warn(f"The profile is lost. {describe_error(error)}", stacklevel=1)
+            warnings.warn(f"The run lacks a profile. {describe_error(error)}", stacklevel=1)
 
     def _advance(self, trainer: "Trainer") -> None:
         if not self._due:
