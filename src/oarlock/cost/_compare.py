@@ -8,7 +8,7 @@ from typing import Any
 from oarlock._checks import printable
 from oarlock.cost._plan import Plan
 from oarlock.cost._records import Cost, Op
-from oarlock.cost._units import in_seconds
+from oarlock.report._numbers import format_seconds
 
 _LISTED_LINES = 10
 
@@ -45,7 +45,7 @@ class Comparison:
         lines = [title, row("Predicted", "Measured", "Error", "").rstrip()]
         for pair in (self.busy, *self.parts, *self.lines[:_LISTED_LINES]):
             ours, real = pair.predicted_s, pair.measured_s
-            times = ("unknown" if s is None else in_seconds(s) for s in (ours, real))
+            times = map(format_seconds, (ours, real))
             lines.append(row(*times, f"{ours / real - 1:+.0%}" if ours and real else "", pair.name))
         return "\n".join(map(printable, lines))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock._checks import printable
-from oarlock.cost._units import in_bytes, in_seconds
+from oarlock.report._numbers import format_bytes, format_seconds
 
 _LISTED_TABLES = 12
 
@@ -31,7 +31,7 @@ class Remedy:
     memory_bytes: int
 
     def __str__(self) -> str:
-        return f"with {self.change} ({in_bytes(self.memory_bytes)} a device)"
+        return f"with {self.change} ({format_bytes(self.memory_bytes)} a device)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +93,13 @@ class Plan:
             "",
             *self._placement(),
             "",
-            f"Memory per device  {in_bytes(self.memory_bytes)} of {in_bytes(self.budget_bytes)}: "
-            f"{self._memory()}",
+            f"Memory per device  {format_bytes(self.memory_bytes)} of "
+            f"{format_bytes(self.budget_bytes)}: {self._memory()}",
         ]
         if self.fits:
-            parts = ", ".join(f"{k} {in_seconds(time)}" for k, time in self._parts().items())
+            parts = ", ".join(f"{k} {format_seconds(time)}" for k, time in self._parts().items())
             lines += [
-                f"Step, estimated    {in_seconds(self.step_time_s)}: {parts}",
+                f"Step, estimated    {format_seconds(self.step_time_s)}: {parts}",
                 f"Rows a second      {self.rows_per_s:,.0f}",
                 f"Bottleneck         {self.bottleneck}",
             ]
@@ -111,7 +111,7 @@ class Plan:
     def _memory(self) -> str:
         sizes = self.table_bytes, self.buffer_bytes, self.dense_bytes
         parts = zip(("tables", "buffers", "dense model"), sizes, strict=True)
-        return ", ".join(f"{name} {in_bytes(size)}" for name, size in parts if size)
+        return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts if size)
 
     def _advice(self) -> list[str]:
         return [f"It fits {remedy}." for remedy in self.remedies] or [
@@ -128,7 +128,9 @@ class Plan:
         lines = [row("Table", "Rows", "Dim", "Ids", "Sharding", "Per device")]
         for t in tables[:_LISTED_TABLES]:
             sizes = f"{t.rows:,}", t.dim, f"{t.ids_per_example:.3g}"
-            lines.append(row(printable(t.name), *sizes, t.sharding, in_bytes(t.bytes_per_device)))
+            lines.append(
+                row(printable(t.name), *sizes, t.sharding, format_bytes(t.bytes_per_device))
+            )
         if rest := Counter(table.sharding for table in tables[_LISTED_TABLES:]):
             counts = ", ".join(f"{count:,} {sharding}" for sharding, count in rest.items())
             lines.append(f"and {rest.total():,} smaller: {counts}")

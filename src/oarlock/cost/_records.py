@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock._checks import printable
 from oarlock.cost._hardware import Hardware
-from oarlock.cost._units import in_bytes, in_seconds
+from oarlock.report._numbers import format_bytes, format_seconds
 
 
 @dataclass(frozen=True)
@@ -108,20 +108,20 @@ class Cost:
 
     def __str__(self) -> str:
         lines = [
-            f"{in_seconds(self.time_s)} on {self.hardware.name} "
+            f"{format_seconds(self.time_s)} on {self.hardware.name} "
             f"({'measured' if self.measured else 'estimated'}): {self.flops:.3g} FLOPs, "
-            f"{in_bytes(self.bytes_accessed)} moved",
-            f"{in_bytes(self.peak_memory_bytes)} at the peak, of "
-            f"{in_bytes(self.hardware.memory_bytes)}{'' if self.fits else ': it does not fit'}",
+            f"{format_bytes(self.bytes_accessed)} moved",
+            f"{format_bytes(self.peak_memory_bytes)} at the peak, of "
+            f"{format_bytes(self.hardware.memory_bytes)}{'' if self.fits else ': it does not fit'}",
             "Dearest operations:",
         ]
         for op in sorted(self.ops, key=lambda op: -op.time_s)[:5]:
             what = f"{op.primitive} {' '.join(map(str, op.outputs[:1]))}"
-            lines.append(f"  {in_seconds(op.time_s):>9}  {what}{_at(op)}")
+            lines.append(f"  {format_seconds(op.time_s):>9}  {what}{_at(op)}")
         lines.append("Largest at the peak:")
         for buffer in self.alive_at_peak[:5]:
             lines.append(
-                f"  {in_bytes(buffer.bytes):>9}  {buffer.name} {buffer.array}{_at(buffer)}"
+                f"  {format_bytes(buffer.bytes):>9}  {buffer.name} {buffer.array}{_at(buffer)}"
             )
         return "\n".join(map(printable, [*lines, *(f"Not known: {u}" for u in self.unknowns)]))
 

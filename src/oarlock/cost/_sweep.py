@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 from oarlock._checks import printable
 from oarlock.cost._plan import Plan
-from oarlock.cost._units import in_bytes, in_seconds
 from oarlock.report._charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.report._html import Content, page, section, tag
-from oarlock.report._numbers import format_amount
+from oarlock.report._numbers import format_amount, format_bytes, format_seconds
 from oarlock.report._tables import Figure, Name, table
 
 _HEADER = "Hardware", "Devices", "Memory", "Step", "Rows/s", "Bottleneck", "Sharding"
@@ -33,7 +32,7 @@ def page_of(name: str, plans: Sequence[Plan]) -> bytes:
     colors = {kind: number % GRAY for number, kind in enumerate(kinds)}
     fitting = [plan for plan in plans if plan.fits]
     speeds = _plot(fitting, colors, "Rows a second", lambda p: p.rows_per_s, format_amount)
-    sizes = _plot(plans, colors, "Memory per device", lambda p: p.memory_bytes, in_bytes)
+    sizes = _plot(plans, colors, "Memory per device", lambda p: p.memory_bytes, format_bytes)
     return page(
         "Plan",
         name,
@@ -60,8 +59,10 @@ def _cells(plan: Plan) -> list[Name | Figure]:
     return [
         Name(plan.hardware),
         Figure(f"{plan.devices:,}", plan.devices),
-        Figure(in_bytes(plan.memory_bytes), plan.memory_bytes),
-        Figure(in_seconds(plan.step_time_s), plan.step_time_s) if plan.fits else Figure("", None),
+        Figure(format_bytes(plan.memory_bytes), plan.memory_bytes),
+        Figure(format_seconds(plan.step_time_s), plan.step_time_s)
+        if plan.fits
+        else Figure("", None),
         Figure(f"{plan.rows_per_s:,.0f}", plan.rows_per_s) if plan.fits else Figure("", None),
         Name(plan.bottleneck if plan.fits else "does not fit"),
         Name(", ".join(f"{count:,} {sharding}" for sharding, count in used)),

@@ -17,12 +17,12 @@ from oarlock.cost._plan import Plan
 from oarlock.cost._planner import Planner
 from oarlock.cost._tables import Form, Load
 from oarlock.cost._traffic import Popularity, Traffic
-from oarlock.cost._units import in_bytes
 from oarlock.embedding._specs import MAX_IDS, Feature, Table
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding.kernels._native import has_rule
 from oarlock.embedding.sharded import Grid
 from oarlock.optim import Optimizer
+from oarlock.report._numbers import format_bytes
 
 #: Each device's examples, if the caller has not said.
 _USUAL_BATCH = 4096
@@ -102,10 +102,11 @@ def check_fits(features: Mapping[str, Feature], traffic: Traffic | None, grid: G
     weights = largest.rows * largest.form.dim * largest.form.weight_bytes
     state = largest.rows * largest.form.row_bytes(largest.form.dim) - weights
     raise ValueError(
-        f"This needs {in_bytes(plan.memory_bytes)} of memory on each device ({plan._memory()}), "
-        f"but {has} {in_bytes(plan.budget_bytes)}. The largest table is {largest.name!r}: "
-        f"{largest.rows:,} rows x {largest.form.dim}, which is {in_bytes(weights)} of weights and "
-        f"{in_bytes(state)} of optimizer state. {' '.join(plan._advice())}"
+        f"This needs {format_bytes(plan.memory_bytes)} of memory on each device "
+        f"({plan._memory()}), but {has} {format_bytes(plan.budget_bytes)}. The largest table is "
+        f"{largest.name!r}: {largest.rows:,} rows x {largest.form.dim}, which is "
+        f"{format_bytes(weights)} of weights and {format_bytes(state)} of optimizer state. "
+        f"{' '.join(plan._advice())}"
     )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from oarlock._checks import printable
 from oarlock.profiler._findings import short
 from oarlock.profiler._results import Group, Node, Op
-from oarlock.report._numbers import UNKNOWN, format_amount, format_share, format_time
+from oarlock.report._numbers import UNKNOWN, format_amount, format_bytes, format_share, format_time
 
 if TYPE_CHECKING:
     from oarlock.profiler._profile import Profile
@@ -75,7 +75,7 @@ def figures(group: Group) -> list[tuple[str, float | None]]:
         (format_time(group.self_time_us), group.self_time_us),
         (format_share(group.share), group.share),
         (format_amount(group.flops), group.flops),
-        (format_amount(group.bytes_accessed, "B"), group.bytes_accessed),
+        (format_bytes(group.bytes_accessed), group.bytes_accessed),
         (format_share(group.roofline_share), group.roofline_share),
     ]
 

@@ -12,6 +12,14 @@ def format_time(microseconds: float | None) -> str:
     return f"{_digits(microseconds * 1e3)} ns" if microseconds else "0"
 
 
+def format_seconds(seconds: float | None) -> str:
+    return format_time(None if seconds is None else seconds * 1e6)
+
+
+def format_bytes(count: float | None) -> str:
+    return format_amount(count, "B")
+
+
 def format_amount(amount: float | None, unit: str = "") -> str:
     """With a decimal prefix, as in "1.25 GB"."""
     if amount is None:

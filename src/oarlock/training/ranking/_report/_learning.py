@@ -7,7 +7,7 @@ import numpy as np
 from oarlock._checks import printable
 from oarlock.report._charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.report._html import Content, section, tag
-from oarlock.report._numbers import format_amount, format_time
+from oarlock.report._numbers import format_amount, format_seconds
 from oarlock.training.ranking._report._history import Record
 
 NOT_METRICS = "split", "step", "epoch", "rows", "skipped_steps", "rows_per_s"
@@ -69,7 +69,7 @@ def throughput(records: Sequence[Record]) -> Content:
     seconds = sum(own["rows"] / own["rows_per_s"] for own in timed)
     y = Axis("Rows per second", 0, 1.08 * max(y for _, y in line.points), format_amount)
     note = (
-        f"{rows:,} rows in {format_time(seconds * 1e6)}, without validation. The first steps of "
+        f"{rows:,} rows in {format_seconds(seconds)}, without validation. The first steps of "
         "each start include compilation."
     )
     x = _steps(max(own["step"] for own in timed))

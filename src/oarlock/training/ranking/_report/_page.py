@@ -11,7 +11,12 @@ import numpy as np
 from oarlock._checks import printable
 from oarlock.profiler import _page as profile_page
 from oarlock.report._html import Content, page, section, tag, tiles
-from oarlock.report._numbers import UNKNOWN, format_amount, format_time
+from oarlock.report._numbers import (
+    UNKNOWN,
+    format_amount,
+    format_bytes,
+    format_seconds,
+)
 from oarlock.report._tables import Figure, Name, table
 from oarlock.training.ranking._report import _learning, _model
 from oarlock.training.ranking._report._contents import Contents
@@ -110,7 +115,7 @@ def _tables(run: Contents) -> Content:
                     Name(_SHARDINGS.get(sharding, sharding)),
                     Name(array.dtype.name),
                     *(Figure(f"{length:,}", length) for length in array.shape),
-                    *(Figure(format_amount(own, "B"), own) for own in sizes),
+                    *(Figure(format_bytes(own), own) for own in sizes),
                 ]
             )
     header = "Table", "Placement", "Type", "Rows", "Width", "Weights", "Optimizer's state"
@@ -137,7 +142,7 @@ def _starts(run: Contents) -> Content:
             [
                 Name(time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(start.time))),
                 *(Figure(f"{count:,}", count) for count in counts),
-                Figure(format_time(start.seconds * 1e6), start.seconds),
+                Figure(format_seconds(start.seconds), start.seconds),
             ]
         )
         reached = start.last_step
