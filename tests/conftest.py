@@ -10,6 +10,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from oarlock.cli import main
 from oarlock.embedding.kernels import _library
 from oarlock.testing._backends import request_virtual_devices
 
@@ -62,6 +63,20 @@ def use_library(monkeypatch):
         monkeypatch.setattr(_library, "load", lambda: dataclasses.replace(real, **changes))
 
     return use
+
+
+@pytest.fixture
+def oarlock(capsys):
+    """Runs the command in this process, and gives its output."""
+
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output
+
+    return call
 
 
 @pytest.fixture(scope="session")

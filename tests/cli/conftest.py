@@ -1,21 +1,8 @@
 import pyarrow.csv
 import pytest
 
-from oarlock.cli import main
 from tests.cli.clicks import write_clicks
 from tests.processes import run
-
-
-@pytest.fixture
-def oarlock(capsys):
-    def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output
-
-    return call
 
 
 @pytest.fixture(scope="session")

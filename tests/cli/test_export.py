@@ -119,5 +119,6 @@ def test_flights_beats_boosted_trees_in_8_bits_too(oarlock, public_data, tmp_pat
         for model in (run, small)
     )
     assert exact["rows"] == 65_470
-    assert exact["auc"] >= 0.808
+    # CatBoost's, which is the best of the peers in docs/benchmarks.md.
+    assert exact["auc"] > 0.8265
     assert 0 < abs(exact["auc"] - rounded["auc"]) <= 0.001

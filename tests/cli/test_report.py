@@ -17,7 +17,7 @@ from pyarrow import parquet
 from oarlock.cli import main
 from oarlock.training import Profiling
 from oarlock.training.ranking._report import _writing
-from tests.profiler.test_page import FLAGS, HOSTILE
+from tests.browser import HOSTILE, new_page
 from tests.training.models import hook, line, line_batches, records
 
 
@@ -165,15 +165,9 @@ def test_a_trainers_folder_and_a_damaged_profile(oarlock, plain, tmp_path):
 
 
 def test_in_a_browser_it_loads_nothing_and_names_stay_text(oarlock, hostile, plain):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    api, heard = pytest.importorskip("playwright.sync_api"), []
     oarlock("report", plain)
     urls = [(run / "report.html").as_uri() for run in (hostile[0], plain)]
-    with api.sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
-        for kind in ("request", "console", "pageerror"):
-            page.on(kind, lambda message: heard.append(message))
+    with new_page() as (page, heard):
 
         def cells(section, column=1):
             return page.locator(f"#{section} td:nth-child({column})").all_text_contents()

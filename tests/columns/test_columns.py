@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -20,8 +17,9 @@ from oarlock.columns import (
     Weighted,
 )
 from oarlock.columns._arrow import fingerprints
+from tests.oracle import recorded
 
-RECORDED = json.loads((Path(__file__).parents[1] / "reference/feature_columns.json").read_text())
+RECORDED = recorded("feature_columns")
 
 
 def lists(bags, part="values"):

@@ -10,6 +10,7 @@ import pytest
 import oarlock as ol
 from oarlock.cost import Traffic, _host
 from tests.cost.helpers import CPU, compiled_bytes, floats
+from tests.training.models import mesh_of
 
 ADAGRAD, ROW_WISE = ol.optim.Adagrad(0.1), ol.optim.RowwiseAdagrad(0.1)
 SHARDINGS = "replicated", "table", "rows", "columns"
@@ -18,10 +19,6 @@ SHARDINGS = "replicated", "table", "rows", "columns"
 def embedding_of(tables, mesh=None, traffic=None, **changes):
     features = {t.name: ol.Feature(dataclasses.replace(t, **changes), "sum") for t in tables}
     return ol.Embedding(features, mesh, traffic=traffic)
-
-
-def mesh_of(devices):
-    return jax.sharding.Mesh(jax.devices("cpu")[:devices], "x")
 
 
 @pytest.mark.parametrize("seed", range(4))

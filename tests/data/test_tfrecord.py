@@ -1,5 +1,4 @@
 import base64
-import json
 import struct
 from pathlib import Path
 
@@ -8,9 +7,10 @@ import pytest
 
 from oarlock.data.sources._tfrecord import TfRecord, checksum
 from tests.data.tables import framed, read
+from tests.oracle import recorded
 
 REFERENCE = Path(__file__).parents[1] / "reference"
-RECORDED = json.loads((REFERENCE / "examples.json").read_text())
+RECORDED = recorded("examples")
 PLAIN = (REFERENCE / "examples.tfrecord").read_bytes()
 
 

@@ -1,24 +1,15 @@
 """The page, in a browser."""
 
-import shutil
-
 import pytest
 
 import oarlock as ol
+from tests.browser import HOSTILE, new_page
 from tests.profiler.traces import event, on_tpu, op, write
-
-HOSTILE = "</script><img src=x onerror=window.ran=1>\"'<!--"
-#: Without these Chromium calls its makers.
-FLAGS = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
 def opened(tmp_path_factory):
-    """The page, and all that it has requested or complained of."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    api, folder = pytest.importorskip("playwright.sync_api"), tmp_path_factory.mktemp("page")
+    folder = tmp_path_factory.mktemp("page")
     ops = [
         op(
             HOSTILE,
@@ -37,13 +28,7 @@ def opened(tmp_path_factory):
     ]
     path = write(folder / "a.xplane.pb", on_tpu(*ops, host=[event(HOSTILE, 0, 1000, step_num=1)]))
     ol.profiler.read(path, "h100").write_html(folder / "a.html")
-    with api.sync_playwright() as playwright:
-        page, heard = (
-            playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page(),
-            [],
-        )
-        for kind in ("request", "console", "pageerror"):
-            page.on(kind, lambda message: heard.append(message))
+    with new_page() as (page, heard):
         page.goto((folder / "a.html").as_uri())
         yield page, heard
 

@@ -18,7 +18,6 @@ from pathlib import Path
 
 import grpc
 import jax
-import numpy as np
 import pytest
 
 import oarlock as ol
@@ -27,9 +26,8 @@ from oarlock.profiler import _continuous, _rpc
 from oarlock.profiler._analysis import AnalysisServer
 from oarlock.profiler._wire import messages
 from tests import hosts
+from tests.profiler.jobs import ONES, STEP, stepping
 from tests.profiler.traces import command, on_tpu, op, write, xspace
-
-STEP, ONES = jax.jit(lambda x: x @ x), np.ones((64, 64), np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -44,20 +42,8 @@ def server():
 @pytest.fixture
 def job(server):
     """The address of this process, while a thread takes steps."""
-    done = threading.Event()
-
-    def work():
-        while not done.is_set():
-            with jax.profiler.StepTraceAnnotation("train", step_num=1):
-                with jax.profiler.TraceAnnotation("input wait"):
-                    time.sleep(0.005)
-                STEP(ONES).block_until_ready()
-
-    STEP(ONES)
-    (thread := threading.Thread(target=work)).start()
-    yield server.address
-    done.set()
-    thread.join()
+    with stepping():
+        yield server.address
 
 
 @pytest.fixture

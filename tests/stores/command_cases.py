@@ -6,23 +6,20 @@ import pyarrow.csv
 import pytest
 
 import oarlock as ol
-from oarlock.cli import main
 from tests.cli.clicks import write_clicks
 
 QUICK = "--label=clicked", "--model=linear", "--epochs=2", "--checkpoint-every=2", "--json"
 
 
 @pytest.fixture
-def oarlock(capsys, tmp_path, monkeypatch):
+def oarlock(oarlock, tmp_path, monkeypatch):
     """Runs the command in an empty folder, where a URL that is taken for a path would show."""
     (empty := tmp_path / "empty").mkdir()
     monkeypatch.chdir(empty)
 
     def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        out, error = capsys.readouterr()
-        assert (stop.value.code, os.listdir()) == (status, []), error
+        out, error = oarlock(*arguments, status=status)
+        assert not os.listdir()
         return error if status else json.loads(out) if "--json" in arguments else out
 
     return call

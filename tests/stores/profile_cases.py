@@ -1,14 +1,10 @@
 import json
-import threading
 
-import jax
-import numpy as np
 import pytest
 
 import oarlock as ol
+from tests.profiler.jobs import ONES, STEP, stepping
 from tests.profiler.traces import command
-
-STEP, ONES = jax.jit(lambda x: x @ x), np.ones((64, 64), np.float32)
 
 
 def test_record_read_and_write(bucket, s3, tmp_path):
@@ -27,20 +23,8 @@ def test_record_read_and_write(bucket, s3, tmp_path):
 
 
 def test_capture_and_report(bucket, capsys):
-    done = threading.Event()
-
-    def work():
-        while not done.wait(0.005):
-            STEP(ONES).block_until_ready()
-
-    STEP(ONES)
-    with ol.profiler.start_server(0) as server:
-        (thread := threading.Thread(target=work)).start()
-        try:
-            result = command(capsys, "capture", server.address, "--out", bucket, "--duration", 0.2)
-        finally:
-            done.set()
-            thread.join()
+    with ol.profiler.start_server(0) as server, stepping():
+        result = command(capsys, "capture", server.address, "--out", bucket, "--duration", 0.2)
     assert result[0] == 0, result
     status, out, _ = command(capsys, "report", bucket, "--json")
     assert status == 0 and json.loads(out)["total_self_time_us"] > 0

@@ -225,8 +225,8 @@ def test_any_pytree_with_state_of_its_own_under_the_bfloat16_policy(tmp_path):
 
 
 def test_running_statistics_are_neither_decayed_nor_rounded():
-    from flax import nnx  # here, since it lags behind the newest JAX
-
+    # It lags behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     graph, params = nnx.split(nnx.BatchNorm(1, momentum=0.99, rngs=nnx.Rngs(0)))
 
     def loss(params, x, key):

@@ -1,3 +1,0 @@
-from tests.cli.conftest import oarlock
-
-__all__ = ["oarlock"]
