@@ -38,6 +38,8 @@ def test_examples_in_the_docs_run(page):
 
 @pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py"])
 def test_examples_learn(name, tmp_path):
+    if name == "two_tower.py":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / name, tmp_path], text=True
     )
