@@ -19,39 +19,38 @@ from oarlock.training.ranking._fit import fit
 from oarlock.training.ranking._ranker import Ranker
 from tests.processes import OARLOCK
 
-BARE_STEPS = 50
+BARE_BATCHES = 32
 
 
 class Compared(TrainingDisplay):
-    """Halfway through each epoch, runs the jitted step alone on batches that are on the device."""
+    """After each loop, takes as many jitted steps alone, with a state and batches of their own.
+
+    A shared machine changes speed within seconds, so the two sides take short turns.
+    """
 
     def started(self, job, trainer):
         ranker = Ranker(job.schema, job.config, job.examples.training.rows)
         batches = ranker.batches(job.examples.training, job.config.batch_size, (0, 0))
         with trainer._feeder.infeed(batches) as infeed:
-            self.fed = list(itertools.islice(infeed, BARE_STEPS))
-        self.bare, self.epochs, self.rows = [], [], ranker.rows
-        self.bare_rate(trainer)
-        self.start = time.perf_counter()
+            self.fed = list(itertools.islice(infeed, BARE_BATCHES))
+        self.state = jax.tree.map(lambda x: x.copy(), trainer._state)
+        self.epochs, self.rows = [], ranker.rows
+        self.start, self.bare_s, self.step = time.perf_counter(), 0.0, 0
         return super().started(job, trainer)
-
-    def bare_rate(self, trainer) -> float:
-        state, step, start = trainer._state, trainer._state.step + 0, time.perf_counter()
-        for fed in self.fed:
-            state, _ = trainer._steps.step(state, fed.values, fed.ids, fed.is_real, False)
-        trainer._state = jax.block_until_ready(state)._replace(step=step)
-        return sum(len(fed.is_real) for fed in self.fed) / (time.perf_counter() - start)
 
     def after_loop(self, trainer, record):
         super().after_loop(trainer, record)
-        if trainer.step >= (len(self.bare) + 0.5) * self._steps:
-            start = time.perf_counter()
-            self.bare.append(self.bare_rate(trainer))
-            self.start += time.perf_counter() - start
+        # A save must slow the command's own steps, and not these.
+        trainer._loop._writer.wait()
+        state, start = self.state, time.perf_counter()
+        for fed in itertools.islice(itertools.cycle(self.fed), trainer.step - self.step):
+            state, _ = trainer._steps.step(state, fed.values, fed.ids, fed.is_real, False)
+        self.state, self.step = jax.block_until_ready(state), trainer.step
+        self.bare_s += time.perf_counter() - start
 
     def after_validation(self, trainer, record):
-        self.epochs.append(self.rows / (time.perf_counter() - self.start))
-        self.start = time.perf_counter()
+        self.epochs.append((time.perf_counter() - self.start - self.bare_s, self.bare_s))
+        self.start, self.bare_s = time.perf_counter(), 0.0
 
 
 def sustained(path: str, label: str) -> None:
@@ -59,7 +58,7 @@ def sustained(path: str, label: str) -> None:
     with tempfile.TemporaryDirectory() as out, Compared(True, 1, None, None) as both:
         fit(path, None, out, Config(label=label), mesh, "10m", both)
     # The first epoch compiles.
-    whole, bare = np.array(both.epochs[1:]), np.array(both.bare[1:])
+    whole, bare = both.rows / np.transpose(both.epochs[1:])
     print(f"rows/s: {np.median(whole):,.0f} in whole epochs, {np.median(bare):,.0f} bare")
     print(f"  {np.median(whole / bare):.2f} of the bare rate; by epoch {(whole / bare).round(2)}")
 
