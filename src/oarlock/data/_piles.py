@@ -54,15 +54,22 @@ class Piles:
         return np.diff(self._bounds).sum(0) // self._type.itemsize
 
     def read(self, pile: int) -> NDArray[Any]:
-        parts = (self._shelf.get(own[pile], own[pile + 1] - own[pile]) for own in self._bounds)
-        return np.frombuffer(b"".join(parts), self._type)
+        data, end = np.empty(self.sizes[pile] * self._type.itemsize, np.uint8), 0
+        for own in self._bounds:
+            start, end = end, end + own[pile + 1] - own[pile]
+            self._shelf.get_into(own[pile], data[start:end])
+        return data.view(self._type)
 
     def take(self, records: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-        """As plain bytes, which NumPy copies far faster than it does fields."""
-        return records.view(f"V{records.itemsize}").take(rows).view(records.dtype)
+        return _plain(records).take(rows).view(self._type)
 
     def join(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate(parts)
+        return np.concatenate(list(map(_plain, parts))).view(self._type)
+
+
+def _plain(records: NDArray[Any]) -> NDArray[Any]:
+    """As bytes, which NumPy copies far faster than it does fields."""
+    return records.view(f"V{records.itemsize}")
 
 
 class Piled(Protocol):

@@ -24,5 +24,9 @@ class Shelf:
         """From any thread."""
         return os.pread(self._file.fileno(), size, start)
 
+    def get_into(self, start: int, buffer: Any) -> None:
+        """As `get`, without an allocation."""
+        os.preadv(self._file.fileno(), [buffer], start)
+
     def close(self) -> None:
         self._file.close()

@@ -24,11 +24,16 @@ def local_positions(mesh: Mesh) -> list[int]:
 
 def from_local(tree: Any, sharding: Sharding | None) -> Any:
     """Global arrays from this process's share of each; of a replicated one, that is the whole."""
-    if sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
+    if sharding is None:
+        return jax.device_put(tree)
+    is_whole = sharding.is_fully_addressable
 
     def place(leaf: Any) -> jax.Array:
-        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+        if is_whole and type(leaf) is np.ndarray:
+            # For a batch's many small arrays, this takes half of `device_put`'s time.
+            return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+        is_traced = isinstance(leaf, jax.core.Tracer)
+        if is_whole or is_traced or not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 
