@@ -1,5 +1,6 @@
 """DLRM's interaction: the dot product of every pair of an example's vectors."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from oarlock._compat.fused import Fused
 from oarlock.embedding.kernels import _library
@@ -40,19 +42,28 @@ def pairwise_dots(vectors: ArrayLike | Sequence[ArrayLike]) -> Array:
     return _portable(*parts)[0]
 
 
+@functools.lru_cache(maxsize=8)
+def _pairs(fields: int) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+    """Each pair's two fields; and by those, its number from 1, with 0 on the diagonal.
+
+    They are large for many fields, and the planner traces a model many times.
+    """
+    first, second = (own.astype(np.int32) for own in np.triu_indices(fields, 1))
+    numbers = np.zeros((fields, fields), np.int32)
+    numbers[first, second] = numbers[second, first] = np.arange(1, len(first) + 1)
+    return first, second, numbers
+
+
 def _portable(*parts: Array) -> list[Array]:
     x = jnp.concatenate(parts, 1)
-    first, second = np.triu_indices(x.shape[1], 1)
+    first, second, _ = _pairs(x.shape[1])
     return [jnp.einsum("bid,bjd->bij", x, x)[:, first, second]]
 
 
 def _portable_gradient(given: Array, *parts: Array) -> list[Array]:
     x = jnp.concatenate(parts, 1)
-    fields = x.shape[1]
     # A gather, since the scatter that autodiff would make is slow. The diagonal reads a zero.
-    pairs = np.zeros((fields, fields), np.int32)
-    pairs[np.triu_indices(fields, 1)] = np.arange(1, given.shape[1] + 1)
-    symmetric = jnp.pad(given, ((0, 0), (1, 0)))[:, pairs + pairs.T]
+    symmetric = jnp.pad(given, ((0, 0), (1, 0)))[:, _pairs(x.shape[1])[2]]
     return jnp.split(symmetric @ x, list(accumulate(p.shape[1] for p in parts[:-1])), 1)
 
 
