@@ -22,6 +22,7 @@ from oarlock.cli._common import (
     StallLimit,
 )
 from oarlock.cli._errors import UserError, as_user_error
+from oarlock.cli._flags import Command
 
 _app = typer.Typer(
     add_completion=False,
@@ -74,7 +75,7 @@ def _options(
     pass
 
 
-@_app.command("launch", context_settings={"allow_interspersed_args": False})
+@_app.command("launch", cls=Command, context_settings={"allow_interspersed_args": False})
 def _launch(
     script: Annotated[Path, typer.Argument(help="A Python file.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="For the script.")] = None,
@@ -95,7 +96,7 @@ def _launch(
     raise typer.Exit(supervise(layout, [str(script), *(arguments or [])], is_script=True))
 
 
-@_app.command("devices")
+@_app.command("devices", cls=Command)
 def _devices(as_json: Json = False) -> None:
     """List the devices, and say which table kernels run on them and why."""
     import jax

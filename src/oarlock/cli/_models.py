@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from oarlock.cli._common import Data, Json, note, summary
+from oarlock.cli._flags import Command
 
 app = typer.Typer()
 
@@ -20,7 +21,7 @@ def _model(run: str) -> Any:
     return model_at(run, note)
 
 
-@app.command("evaluate")
+@app.command("evaluate", cls=Command)
 def _evaluate(
     run: _Run,
     data: Data,
@@ -37,7 +38,7 @@ def _evaluate(
     print(json.dumps(metrics) if as_json else summary(metrics))
 
 
-@app.command("predict")
+@app.command("predict", cls=Command)
 def _predict(
     run: _Run,
     data: Data,
@@ -51,7 +52,7 @@ def _predict(
     print(f"Wrote {rows:,} predictions to {out}.")
 
 
-@app.command("export")
+@app.command("export", cls=Command)
 def _export(
     run: _Run,
     out: Annotated[str, typer.Option(help="A new folder for the model.")],

@@ -7,6 +7,7 @@ import typer
 
 from oarlock._checks import describe_error
 from oarlock.cli._common import Json, note
+from oarlock.cli._flags import Command
 
 if TYPE_CHECKING:
     from oarlock.cost._compare import Comparison
@@ -17,7 +18,7 @@ app = typer.Typer()
 _SWEPT_DEVICES = [2**power for power in range(9)]
 
 
-@app.command("plan")
+@app.command("plan", cls=Command)
 def _plan(
     job: Annotated[
         list[str],

@@ -10,6 +10,7 @@ import typer
 
 from oarlock._checks import check_choice, check_integer, printable
 from oarlock.cli._common import Json, note
+from oarlock.cli._flags import Command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,7 +26,7 @@ _Out = Annotated[str, typer.Option(help="It goes under this folder's plugins/pro
 _Top = Annotated[int, typer.Option(help="Rows in each table.")]
 
 
-@app.command("capture")
+@app.command("capture", cls=Command)
 def _capture(
     workers: _Workers,
     out: _Out = ".",
@@ -44,7 +45,7 @@ def _capture(
         _announce(path)
 
 
-@app.command("start")
+@app.command("start", cls=Command)
 def _start(workers: _Workers) -> None:
     """Have a running job keep its recent past, for snapshots."""
     from oarlock.profiler import start_continuous
@@ -54,7 +55,7 @@ def _start(workers: _Workers) -> None:
     print(f"  {shlex.join(['oarlock', 'profile', 'snapshot', *workers])}")
 
 
-@app.command("snapshot")
+@app.command("snapshot", cls=Command)
 def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None:
     """Fetch what a job has kept since `start` or the last snapshot."""
     from oarlock.profiler._snapshots import snapshot_to
@@ -68,7 +69,7 @@ def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None
     _announce(paths[-1])
 
 
-@app.command("stop")
+@app.command("stop", cls=Command)
 def _stop(workers: _Workers) -> None:
     """End what `start` began. The job goes on."""
     from oarlock.profiler import stop_continuous
@@ -76,7 +77,7 @@ def _stop(workers: _Workers) -> None:
     stop_continuous(workers)
 
 
-@app.command("monitor")
+@app.command("monitor", cls=Command)
 def _monitor(
     workers: _Workers,
     duration: Annotated[float, typer.Option(help="Of each sample, in seconds.")] = 1.0,
@@ -90,7 +91,7 @@ def _monitor(
             print(printable(line), flush=True)
 
 
-@app.command("report")
+@app.command("report", cls=Command)
 def _report(
     path: Annotated[str, typer.Argument(help=_PROFILE)],
     by: Annotated[
@@ -121,7 +122,7 @@ def _report(
     print(json.dumps(profile.to_dict()) if as_json else _text.report(profile, by, top))
 
 
-@app.command("diff")
+@app.command("diff", cls=Command)
 def _diff(
     before: Annotated[str, typer.Argument(help=_PROFILE)],
     after: Annotated[str, typer.Argument(help="Another.")],
@@ -136,7 +137,7 @@ def _diff(
     print(json.dumps(changes.to_dict()) if as_json else changes._text(top))
 
 
-@app.command("serve")
+@app.command("serve", cls=Command)
 def _serve(
     folder: Annotated[
         str, typer.Argument(help="The captures are under its plugins/profile/.")

@@ -6,11 +6,12 @@ import typer
 
 from oarlock._checks import printable
 from oarlock.cli._common import note
+from oarlock.cli._flags import Command
 
 app = typer.Typer()
 
 
-@app.command("report")
+@app.command("report", cls=Command)
 def _report(
     run: Annotated[str, typer.Argument(help="The folder of `oarlock train`, or of a Trainer.")],
     out: Annotated[

@@ -21,11 +21,12 @@ from oarlock.cli._common import (
     StallLimit,
     summary,
 )
+from oarlock.cli._flags import Command
 
 app = typer.Typer()
 
 
-@app.command("train")
+@app.command("train", cls=Command)
 def _train(
     context: typer.Context,
     data: Data,
