@@ -7,7 +7,7 @@ KERNEL_SOURCES := CMakeLists.txt $(wildcard src/oarlock/embedding/kernels/cpu/*)
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test pytest lint format sanitize installs benchmark quality tpu-compile
+.PHONY: install demo test pytest lint format sanitize installs benchmark quality retraining tpu-compile
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
 
@@ -93,6 +93,11 @@ quality: $(VENV)/.tools .venv-quality/.installed
 	.venv-quality/bin/python benchmarks/quality/tables.py "$(OARLOCK_TEST_DATA)" build/quality
 	.venv-quality/bin/python benchmarks/quality/peers.py build/quality 3
 	$(BIN)/python benchmarks/quality/ours.py build/quality 3
+
+retraining: install flights.csv
+	$(PIP) --no-deps --upgrade --target build/movielens recbole==1.2.1
+	$(BIN)/python benchmarks/retraining.py flights flights.csv
+	$(BIN)/python benchmarks/retraining.py movielens build/movielens/recbole/dataset_example/ml-100k
 
 # The compiler needs no TPU. It gets no network either, since it would ask a cloud's metadata server.
 tpu-compile: install

@@ -16,7 +16,6 @@ import numpy as np
 from oarlock.cli._progress import TrainingDisplay
 from oarlock.training.ranking._config import Config
 from oarlock.training.ranking._fit import fit
-from oarlock.training.ranking._ranker import Ranker
 from tests.processes import OARLOCK
 
 BARE_BATCHES = 32
@@ -29,14 +28,17 @@ class Compared(TrainingDisplay):
     """
 
     def started(self, job, trainer):
-        ranker = Ranker(job.schema, job.config, job.examples.training.rows)
-        batches = ranker.batches(job.examples.training, job.config.batch_size, (0, 0))
+        ranker = job.first.ranker()
+        batches = ranker.epochs(job.first.examples.training)(0)
         with trainer._feeder.infeed(batches) as infeed:
             self.fed = list(itertools.islice(infeed, BARE_BATCHES))
         self.state = jax.tree.map(lambda x: x.copy(), trainer._state)
         self.epochs, self.rows = [], ranker.rows
         self.start, self.bare_s, self.step = time.perf_counter(), 0.0, 0
         return super().started(job, trainer)
+
+    def started_final(self, stage, trainer):
+        return []
 
     def after_loop(self, trainer, record):
         super().after_loop(trainer, record)

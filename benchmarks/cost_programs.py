@@ -25,7 +25,6 @@ from oarlock.data.sources import opened
 from oarlock.training.ranking._config import Config
 from oarlock.training.ranking._fit import expected
 from oarlock.training.ranking._job import planned
-from oarlock.training.ranking._ranker import Ranker
 
 ADAM, SGD, MOMENTUM = optax.adam(1e-3), optax.sgd(1e-3), optax.sgd(1e-3, 0.9)
 
@@ -169,8 +168,8 @@ def ready(model, rows, categories, numbers, **settings) -> Program:
         opened(pa.table(columns | values | {"label": label}), expected(config), print) as sources,
         planned(sources, [], config, print) as job,
     ):
-        ranker = Ranker(job.schema, job.config, job.examples.training.rows)
-        epoch = ranker.batches(job.examples.training, job.config.batch_size, (0, 0))
+        ranker = job.first.ranker()
+        epoch = ranker.epochs(job.first.examples.training)(0)
         batches = [batch for batch in epoch if len(batch["label"]) == len(epoch[-1]["label"])]
     return _of_model(
         models.Model(

@@ -46,7 +46,7 @@ class Watch(Hook):
     @contextlib.contextmanager
     def _planned(self, *args):
         with planned(*args) as job:
-            rows = job.examples.training.rows + job.examples.validation.rows
+            rows = job.first.examples.training.rows + job.first.examples.validation.rows
             self.figures["rows/s read and encoded"] = rows / (time.perf_counter() - self._start)
             yield job
 
@@ -55,7 +55,7 @@ class Watch(Hook):
 
     def started(self, job, trainer) -> list[Hook]:
         # Each value is a Python string in a list, and also lies in an Arrow array.
-        values = (value for view in job.schema.views for value in view.values)
+        values = (value for view in job.first.schema.views for value in view.values)
         vocabularies = sum(sys.getsizeof(v) + 16 + len(v or "") for v in values)
         tables = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.tables))
         self.figures |= {"MB of tables": tables / 2**20, "MB of vocabularies": vocabularies / 2**20}

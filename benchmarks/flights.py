@@ -26,7 +26,8 @@ def auc(folder: Path, model: str) -> float:
 
 
 def train(folder: Path, name: str, *flags: str, prefixes=((),)) -> None:
-    command = "train", DATA / "flights.train.csv.gz", "--label=late", "--out", name, *flags
+    command = "train", DATA / "flights.train.csv.gz", "--label=late", "--split=random"
+    command += "--out", name, *flags
     start = time.perf_counter()
     with contextlib.ExitStack() as stack:
         processes = [

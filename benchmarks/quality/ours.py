@@ -1,4 +1,6 @@
-"""Test AUCs of `oarlock.fit` with no settings, in a table beside those of the peers.
+"""Test AUCs of `oarlock.fit` in a table beside those of the peers.
+
+The test rows are drawn at random, so the only setting is that the validation rows are too.
 
 python ours.py FOLDER SEEDS
 """
@@ -16,7 +18,7 @@ def main(folder: Path, seeds: int) -> None:
     tables, lines = json.loads((folder / "tables.json").read_text()), []
     for name in tables:
         for seed in range(seeds):
-            model = ol.fit(folder / f"{name}.train.csv", "y", seed=seed)
+            model = ol.fit(folder / f"{name}.train.csv", "y", split="random", seed=seed)
             auc = model.evaluate(folder / f"{name}.test.csv")["auc"]
             lines.append({"table": name, "seed": seed, "model": "Oarlock", "auc": auc})
             print(json.dumps(lines[-1]), flush=True)

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -116,10 +117,18 @@ def write(file: Location, contents: bytes) -> None:
 
 
 def remove(url: Location) -> None:
-    """A store's file, or its folder with all that is in it."""
+    """A folder with all that is in it, or a store's file."""
+    if not is_remote(url):
+        shutil.rmtree(url)
+        return
     with _store(url) as (system, path):
         # The methods for many files would take a * or a [ in a name for a pattern.
         _for_each(system.rm_file, system.find(path))
+
+
+def copy_folder(source: Location, target: Location) -> None:
+    with fetched(source) as original, uploading(target) as copy:
+        shutil.copytree(original, copy, dirs_exist_ok=True)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,25 @@
 import numpy as np
 import pyarrow.csv
 
+USER_PULLS, ITEM_PULLS = np.random.default_rng(0).normal(size=(2, 500))
+
+
+def dated_clicks(rows, days, users=range(400), items=range(100), seed=0):
+    """A table in which each user and each item has a pull of its own."""
+    rng = np.random.default_rng([seed, days[0]])
+    user, item = rng.choice(users, rows), rng.choice(items, rows)
+    columns = {
+        "clicked": USER_PULLS[user] + ITEM_PULLS[item] > rng.logistic(size=rows),
+        "day": np.datetime64("2024-01-01") + rng.choice(days, rows),
+        "user": [f"u{own}" for own in user],
+        "item": [f"i{own}" for own in item],
+    }
+    return pyarrow.table(columns)
+
+
+def logits_of(chances):
+    return np.log(chances / (1 - chances))
+
 
 def write_clicks(path, rows, seed):
     """Clicks that depend on the site, and on how the ad and the hour go together."""

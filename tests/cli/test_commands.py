@@ -48,7 +48,7 @@ def test_stops_early_and_keeps_the_best_epoch(oarlock, folder, tmp_path):
     best = json.loads(oarlock("train", *arguments, *flags).out)
     history = records(tmp_path / "run", "validation")
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())
-    assert best == min(history, key=lambda record: record["log_loss"])
+    assert best.items() >= min(history, key=lambda record: record["log_loss"]).items()
     assert len(history) == best["epoch"] + config["patience"] < config["epochs"]
     assert history[0]["step"] == -(-3001 // config["batch_size"])
     saved = json.loads(oarlock("evaluate", tmp_path / "run", tmp_path / "held.csv", "--json").out)
@@ -131,7 +131,7 @@ def test_bad_training_input(oarlock, tmp_path, content, options, message):
         ("batchsize = 3", "Did you mean 'batch_size'?"),
         ("dim = 'wide'", "dim is 'wide'"),
         ("dim = ", "not UTF-8 TOML"),
-        ("format_version = 3", "Upgrade"),
+        ("format_version = 4", "Upgrade"),
     ],
 )
 def test_bad_config(oarlock, tmp_path, content, message):

@@ -29,7 +29,7 @@ def export(oarlock, folder, tmp_path):
 def test_an_export_predicts_as_the_trainer_does(oarlock, predict, folder, export):
     run, table = RunFolder(folder / "run"), pyarrow.csv.read_csv(folder / "train.csv")
     schema = run.schema()
-    trainer = Ranker(schema, run.config(), 3001).trainer([0.5, 0.5], mesh_of(1), folder=run)
+    trainer = Ranker(schema, run.config(), 3001).trainer(mesh_of(1), folder=run)
     trainer.restore("best")
     encoded = schema.encode(as_chunk(table, schema.columns))
     ids, others = ids_of(encoded), {name: encoded[name] for name in ("weights", "positions")}
@@ -87,7 +87,7 @@ def test_a_version_1_run_resumes(oarlock, tmp_path):
     output = oarlock("train", data, "--config", run / "config.toml", "--out", run, "--json")
     assert "Training on 360 rows" in output.err
     assert "Resuming from step 45" in output.err
-    assert json.loads(output.out) == records(HERE / "run-v1", "validation")[-1]
+    assert json.loads(output.out).items() >= records(HERE / "run-v1", "validation")[-1].items()
 
 
 def test_a_version_2_run_resumes_and_has_a_whole_report(oarlock, tmp_path):
@@ -97,7 +97,7 @@ def test_a_version_2_run_resumes_and_has_a_whole_report(oarlock, tmp_path):
     assert "Feature importance" in (run / "report.html").read_text()
     output = oarlock("train", data, "--config", run / "config.toml", "--out", run, "--json")
     assert "Resuming from step 50" in output.err
-    assert json.loads(output.out) == records(HERE / "run-v2", "validation")[-1]
+    assert json.loads(output.out).items() >= records(HERE / "run-v2", "validation")[-1].items()
 
 
 def test_a_version_1_run_is_a_start_for_a_new_one(oarlock, tmp_path):
@@ -112,7 +112,8 @@ def test_a_version_1_run_is_a_start_for_a_new_one(oarlock, tmp_path):
 
 def test_flights_beats_boosted_trees_in_8_bits_too(oarlock, public_data, tmp_path):
     run, small = tmp_path / "run", tmp_path / "int8"
-    oarlock("train", public_data / "flights.train.csv.gz", "--label=late", "--out", run)
+    data = public_data / "flights.train.csv.gz"
+    oarlock("train", data, "--label=late", "--split=random", "--out", run)
     oarlock("export", run, "--out", small, "--int8")
     exact, rounded = (
         json.loads(oarlock("evaluate", model, public_data / "flights.test.csv.gz", "--json").out)

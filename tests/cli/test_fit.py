@@ -77,7 +77,9 @@ def test_weights_lists_and_dates_by_a_linear_model():
     model = ol.fit(table, "y", model="linear", weight="w")
     rows = {"tags": ["a|b", "c|b", "c|b"], "day": ["2031-01-06", "2031-01-06", "2031-01-05"]}
     assert model.predict(rows).round().tolist() == [1, 0, 1]
-    assert model.evaluate(table, weight="w")["auc"] > 0.99 > 0.6 > model.evaluate(table)["auc"]
+    assert model.evaluate(table, weight="w")["auc"] > 0.99
+    with pytest.warns(UserWarning, match="worse than a constant"):
+        assert model.evaluate(table)["auc"] < 0.6
 
 
 def test_every_declared_feature_trains_and_serves(tmp_path):

@@ -94,7 +94,9 @@ def test_two_hosts_train_as_one_process_does(oarlock, folder, tmp_path):
         (out, err), quiet = finished(leader), finished(other)
     assert ("in 2 processes" in err, quiet) == (True, ("", ""))
     alone = json.loads(oarlock(*command, "--out", tmp_path / "alone").out)
-    assert json.loads(out) == pytest.approx(alone, abs=1e-3)
+    together = json.loads(out)
+    assert together.pop("warnings") == alone.pop("warnings")
+    assert together == pytest.approx(alone, abs=1e-3)
 
 
 @pytest.mark.parametrize(

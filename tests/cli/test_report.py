@@ -51,15 +51,15 @@ def hostile(tmp_path_factory):
     }
     parquet.write_table(pa.table(columns), folder / "t.parquet")
     (folder / "c.toml").write_text("members = 1\ncrosses = false\nbatch_size = 50")
-    finish, backend = _writing.Reporting.finish, jax._src.compiler
+    measure, backend = _writing.Reporting.measure, jax._src.compiler
 
     def counted(*arguments):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(backend, "compile_or_get_cached", lambda *a, **k: compiled.append(a))
-            finish(*arguments)
+            measure(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_writing.Reporting, "finish", counted)
+        patch.setattr(_writing.Reporting, "measure", counted)
         # The first epoch stays the best, so that the last state is not the one to measure.
         patch.setattr("oarlock.training._hooks._MAXIMIZE", {"log_loss": True})
         train(folder / "run")

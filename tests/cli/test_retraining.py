@@ -1,55 +1,189 @@
+"""`--init-from`: a day's rows update yesterday's model."""
+
 import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pytest
 
-from oarlock.training.checkpoints import Series
+import oarlock as ol
 from oarlock.training.ranking._run import RunFolder
-
-USERS, ITEMS = np.random.default_rng(0).normal(size=(2, 300))
-
-
-def write_day(path, rows, items, seed):
-    """Each user and item has a pull of its own, and new items come each day."""
-    rng = np.random.default_rng(seed)
-    user, item = rng.integers(0, len(USERS), rows), rng.choice(items, rows)
-    clicked = rng.random(rows) < 1 / (1 + np.exp(-USERS[user] - ITEMS[item]))
-    lines = [f"{c:d},u{u},i{i}\n" for c, u, i in zip(clicked, user, item, strict=True)]
-    path.write_text("clicked,user,item\n" + "".join(lines))
+from tests.cli.clicks import ITEM_PULLS, dated_clicks, logits_of
 
 
-def test_two_days_beat_the_second_alone(oarlock, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_day(tmp_path / "1.csv", 6000, range(100), seed=1)
-    write_day(tmp_path / "2.csv", 6000, range(30, 130), seed=2)
-    write_day(tmp_path / "3.csv", 20_000, range(30, 130), seed=3)
-    oarlock("train", "1.csv", "--label=clicked", "--out=yesterday")
-    oarlock("train", "2.csv", "--label=clicked", "--out=alone")
-    today = "train", "2.csv", "--init-from=yesterday", "--out=today"
-    assert "130 values (30 new)" in oarlock(*today).out
-    auc = {
-        run: json.loads(oarlock("evaluate", run, "3.csv", "--json").out)["auc"]
-        for run in ("yesterday", "alone", "today")
-    }
-    assert auc["today"] > max(auc["yesterday"], auc["alone"]) + 0.005
+@pytest.fixture(scope="module")
+def yesterday(tmp_path_factory):
+    """The folder of a run on ten days of 400 users and 100 items, and its model."""
+    folder = tmp_path_factory.mktemp("retraining") / "yesterday"
+    return folder, ol.fit(dated_clicks(100_000, range(10)), "clicked", out=folder)
 
-    new, other, unknown = (
-        RunFolder(tmp_path / "today")
-        .model(print)
-        .predict({"user": ["u1"] * 3, "item": ["i100", "i101", "never"]})
+
+@pytest.fixture
+def retrain(oarlock, yesterday, tmp_path):
+    """Runs the command on a table, and gives its JSON and what it has said."""
+
+    def call(table, *flags):
+        pyarrow.csv.write_csv(table, tmp_path / "today.csv")
+        flags = "--init-from", yesterday[0], "--out", tmp_path / "today", "--json", *flags
+        output = oarlock("train", tmp_path / "today.csv", *flags)
+        return json.loads(output.out), output.err
+
+    return call
+
+
+def effects(model, column, values):
+    """The mean logit of each value, over the same later rows."""
+    rows = dated_clicks(50, [11], seed=9).to_pydict()
+    given = {name: own * len(values) for name, own in rows.items()}
+    given[column] = np.repeat(values, 50)
+    return logits_of(model.predict(given)).reshape(len(values), 50).mean(1)
+
+
+def test_absent_ids_keep_their_effect_and_new_ones_learn_theirs(retrain, yesterday, tmp_path):
+    result, said = retrain(dated_clicks(5000, [10], users=range(200), items=range(40, 130)))
+    today = RunFolder(tmp_path / "today").model(print)
+    absent = [f"u{user}" for user in range(200, 400)]
+    before, after = (effects(model, "user", absent) for model in (yesterday[1], today))
+    assert np.polyfit(before, after, 1)[0] > 0.9 and np.corrcoef(before, after)[0, 1] > 0.99
+
+    assert "130 values (30 new)" in said
+    learned = effects(today, "item", [f"i{item}" for item in range(100, 130)])
+    assert np.corrcoef(learned, ITEM_PULLS[100:130])[0, 1] > 0.9
+    assert 0.6 < np.polyfit(ITEM_PULLS[100:130], learned, 1)[0] < 1.2
+    assert (result["kept"], result["warnings"], result["split_by"]) == ("new", [], "day")
+    assert result["log_loss"] < result["constant_log_loss"]
+
+    # The run stands alone, and the same command only reports on it.
+    moved = shutil.move(yesterday[0], tmp_path / "moved")
+    try:
+        assert retrain(pyarrow.csv.read_csv(tmp_path / "today.csv"))[0] == result
+    finally:
+        shutil.move(moved, yesterday[0])
+
+
+def shuffled(table):
+    return {"clicked": np.random.default_rng(0).permutation(table["clicked"])}
+
+
+def renamed(table):
+    return {name: [f"new-{own}" for own in table[name].to_pylist()] for name in ("user", "item")}
+
+
+def emptied(table):
+    return {"item": pa.nulls(len(table), pa.string())}
+
+
+@pytest.mark.parametrize(
+    ("broken", "warning"),
+    [
+        (shuffled, "as if they had been shuffled"),
+        (renamed, "'user' has a value that the model has never seen in 100% of the rows"),
+        (emptied, "'item' is empty or unreadable in 100% of the rows"),
+    ],
+)
+def test_a_broken_day_is_named_and_does_no_harm(retrain, yesterday, tmp_path, broken, warning):
+    table = dated_clicks(5000, [10])
+    result, said = retrain(pa.table(table.to_pydict() | broken(table)))
+    page = (tmp_path / "today/report.html").read_text().replace("&#x27;", "'")
+    assert warning in said and warning in page and warning in " ".join(result["warnings"])
+
+    later, today = dated_clicks(20_000, [11], seed=1), RunFolder(tmp_path / "today").model(print)
+    before, after = (model.predict(later) for model in (yesterday[1], today))
+    if broken is shuffled:
+        assert result["kept"] == "previous" and "the previous model is kept" in said
+        np.testing.assert_array_equal(after, before)
+    else:
+        chances = (np.where(later["clicked"], own, 1 - own) for own in (before, after))
+        old_loss, new_loss = (-np.log(own).mean() for own in chances)
+        assert new_loss < old_loss + 0.003
+
+
+def test_the_previous_model_is_scored_on_the_same_rows_and_kept_if_better(
+    retrain, yesterday, tmp_path
+):
+    later = dated_clicks(5000, [11], seed=1)
+    pyarrow.csv.write_csv(later, tmp_path / "later.csv")
+    # For one day, the users with even numbers always click.
+    table = dated_clicks(5000, [10]).to_pydict()
+    table["clicked"] = [
+        own or user[-1] in "02468"
+        for own, user in zip(table["clicked"], table["user"], strict=True)
+    ]
+    result, _ = retrain(pa.table(table), "--eval", tmp_path / "later.csv")
+    expected = yesterday[1].evaluate(later)
+    assert result["kept"] == "previous" and "it is better" in result["warnings"][-1]
+    for name in "auc", "log_loss":
+        assert result[name] == result[f"previous_{name}"] == pytest.approx(expected[name], rel=1e-5)
+
+
+def test_the_commonest_values_have_the_rows_at_the_limit(tmp_path):
+    def table(counts):
+        ads = np.repeat(list(counts), list(counts.values()))
+        return {"ad": ads, "y": np.random.default_rng(0).random(len(ads)) < 0.3}
+
+    old = {"a": 300, "b": 300, "c": 300, "d": 4}
+    ol.fit(table(old), "y", model="linear", max_values=5, out=tmp_path / "old")
+    new = {"e": 3, "f": 200, "g": 2, "h": 100, "i": 3, "j": 2}
+    with pytest.warns(UserWarning) as caught:
+        model = ol.fit(table(new), init_from=str(tmp_path / "old"))
+    assert sorted(model.schema.views[0].values) == ["a", "b", "c", "f", "h"]
+    limit = "limit of 5 values (max_values), so the commonest have the rows. 2 of 6 new values"
+    assert any(limit in str(warning.message) for warning in caught)
+
+
+def test_new_combinations_get_rows_and_choices_carry_over(tmp_path):
+    likes = np.random.default_rng(0).choice([-2, 2], (60, 4))
+
+    def table(rows, users, days):
+        rng = np.random.default_rng(days[0])
+        user, topic = rng.choice(users, rows), rng.integers(0, 4, rows)
+        columns = {"user": [f"u{own}" for own in user], "topic": [f"t{own}" for own in topic]}
+        # The name says nothing of time, so only the choice makes it the split.
+        columns["batch"] = rng.choice(days, rows)
+        return columns | {"y": likes[user, topic] > rng.logistic(size=rows)}
+
+    choices = {"split_by": "batch", "split": "latest", "ignore": ["batch"], "batch_size": 100}
+    model = ol.fit(
+        table(8000, range(40), range(10)), "y", model="linear", out=tmp_path / "0", **choices
     )
-    assert len({new, other, unknown}) == 3
+    assert [len(cross.keys) for cross in model.schema.crosses] == [160]
+    for day, days in (1, [10, 11]), (2, [12]):
+        today, previous = table(4000, range(40 + 10 * day), days), str(tmp_path / str(day - 1))
+        model = ol.fit(today, init_from=previous, out=tmp_path / str(day))
+        assert [len(cross.keys) for cross in model.schema.crosses] == [160 + 40 * day]
+        assert model.validation["split_by"] == "batch"
+        # Rows of a single time cannot be cut.
+        assert model.validation["held_out"] == ("latest" if len(days) > 1 else "random")
+        assert RunFolder(tmp_path / str(day)).config().batch_size == 100
+    assert model.evaluate(table(4000, range(40, 60), [13]))["auc"] > 0.85
 
-    def accumulator(run, which):
-        name = "table/views/slots/accumulator"
-        return Series(tmp_path / run).load(which, lambda c: c.read([name])[name], print)
 
-    # Item i0 is the first value of the first column, and today has no row with it.
-    np.testing.assert_array_equal(
-        accumulator("today", "latest")[1], accumulator("yesterday", "best")[1]
-    )
+def test_settings_that_shape_the_weights_cannot_change(oarlock, yesterday, tmp_path):
+    pyarrow.csv.write_csv(dated_clicks(100, [10]), tmp_path / "today.csv")
     (tmp_path / "wide.toml").write_text("dim = 32")
-    refused = oarlock(*today[:-1], "--out=other", "--config=wide.toml", status=2)
-    assert "has dim = 8, not 32" in refused.err
-    shutil.rmtree("yesterday")
-    assert "Resuming from step" in oarlock(*today).out
+    flags = "--init-from", yesterday[0], "--config", tmp_path / "wide.toml", "--out", tmp_path / "r"
+    assert "has dim = 8, not 32" in oarlock("train", tmp_path / "today.csv", *flags, status=2).err
+
+
+# A calm day can well be one on which any model loses to a constant.
+@pytest.mark.filterwarnings("ignore:the model is worse than a constant")
+def test_daily_flights_do_not_spoil_the_model_and_its_figure_is_for_later_rows(
+    public_data, tmp_path
+):
+    flights = pyarrow.csv.read_csv(public_data / "flights.train.csv.gz")
+
+    def between(first, last):
+        first, last = (np.datetime64(f"2013-{day}").item() for day in (first, last))
+        return flights.filter((pc.field("date") >= first) & (pc.field("date") <= last))
+
+    later = between("06-06", "06-14")
+    stale = ol.fit(between("03-01", "05-31"), "late", out=tmp_path / "0")
+    for day in range(1, 6):
+        today, previous = between(f"06-0{day}", f"06-0{day}"), str(tmp_path / str(day - 1))
+        model = ol.fit(today, init_from=previous, out=tmp_path / str(day))
+    before, after = stale.evaluate(later), model.evaluate(later)
+    assert after["auc"] >= before["auc"] and after["log_loss"] <= before["log_loss"]
+    assert stale.validation["auc"] == pytest.approx(before["auc"], abs=0.04)

@@ -38,8 +38,8 @@ def declared(tmp_path, text):
             C.Weighted(C.Hashed("tags", 9), "x"),
         ),
         (
-            "kind = 'hashed', key = 'tags', buckets = 9, max_length = 1",
-            C.Sequence(C.Hashed("tags", 9), 1),
+            "kind = 'hashed', key = 'tags', buckets = 9, max_length = 2",
+            C.Sequence(C.Hashed("tags", 9), 2),
         ),
     ],
 )
@@ -50,6 +50,12 @@ def test_a_declared_feature_has_the_ids_of_its_column(tmp_path, text, column):
     assert (weights != 0).sum(1).tolist() == expected.lengths.tolist()
     if expected.weights is not None:
         np.testing.assert_allclose(weights, [[0.5 / 2**0.5, 2 / 2**0.5], [0, 0], [9, 0]], rtol=1e-6)
+
+
+def test_a_history_that_is_too_long_keeps_its_newest_items(tmp_path):
+    text = "kind = 'vocabulary', key = 'tags', values = ['a', 'b', 'z'], max_length = 1"
+    ids, weights = declared(tmp_path, text).encode(CHUNK)
+    assert ids[weights != 0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ LABEL = Binary("y", "0", "1")
 def fitted(label=LABEL, use=None, max_values=10_000, **columns):
     sample = {name: cells(values) for name, values in columns.items()}
     rows = len(next(iter(sample.values())))
+    weights = np.ones(rows)
 
     def read(name):
-        return sample[name][: rows // 2], sample[name][rows // 2 :]
+        for half in slice(rows // 2), slice(rows // 2, None):
+            yield sample[name][half], weights[half]
 
-    training = Training(read, rows, sample, _database.shared(), 2, max_values)
+    training = Training(read, rows, sample, weights, _database.shared(), 2, max_values)
     return *infer(training, label, {name: use for name in sample if name != "y"}, []), sample
 
 
@@ -89,7 +91,7 @@ def test_too_many_values_are_hashed_and_that_is_said():
 def test_a_list_is_a_bag_of_its_items():
     schema = fitted(c=["a|b|c", "b", "c|a"] * 2)[0]
     ids, (weights,), _ = schema.parts({"c": cells(["c | new", None, "b|"])})
-    assert ids[1].tolist() == [[3, UNKNOWN, 0], [0, 0, 0], [2, 0, 0]]
+    assert ids[1].tolist() == [[UNKNOWN, 3, 0], [0, 0, 0], [2, 0, 0]]
     np.testing.assert_allclose(weights, [[0.5**0.5, 0.5**0.5, 0], [0, 0, 0], [1, 0, 0]], rtol=1e-6)
 
 
@@ -121,7 +123,8 @@ def test_planted_spreads_and_the_one_real_cross_are_found(label):
         else logits + rng.normal(0, 2, 30_000)
     )
     schema, _, sample = fitted(label, "category", y=y, **ids)
-    schema = completed(schema, sample, findings := analyse(schema, sample, with_crosses=True))
+    findings = analyse(schema, sample, np.ones(30_000), with_crosses=True)
+    schema = completed(schema, sample, findings)
     assert [cross.factors for cross in schema.crosses] == [[(1, 1), (2, 1)]]
     assert schema.spreads[0] == pytest.approx(0.8, abs=0.1) and schema.spreads[3] < 0.15
     assert schema.spreads[-1] == pytest.approx(0.5, abs=0.08)
@@ -136,5 +139,10 @@ def test_columns_that_give_the_label_away_are_named():
     rng = np.random.default_rng(0)
     y, noise = (rng.random(2000) < 0.02) * 1, rng.random(2000)
     leaks = {"revenue": y * noise, "status": np.where(y, "paid", "left")}
+    leaks["pages"] = [f"p{i % 7}|{'thanks' if own else f'q{i % 5}'}" for i, own in enumerate(y)]
+    leaks["paid_at"] = [
+        f"2024-05-{1 + i % 9:02} {i % 24:02}:00" if own else None for i, own in enumerate(y)
+    ]
     schema, _, sample = fitted(y=y, good=y + noise * 2, user=np.arange(2000) // 2, **leaks)
-    assert set(analyse(schema, sample, with_crosses=False).giveaways) == set(leaks)
+    findings = analyse(schema, sample, np.ones(2000), with_crosses=False)
+    assert sorted(findings.giveaways) == sorted(leaks)

@@ -60,7 +60,8 @@ def test_the_latest_rows_are_held_out_a_whole_day_at_a_time(spelled):
     days = np.random.default_rng(0).permutation(np.arange(2000) % 20 + 1)
     column = cells(map(spelled.format, days))
     assert _split.split_for("day", column) == "latest"
-    np.testing.assert_array_equal(_split.latest("day", [column], column, 0.1) == HELD, days > 18)
+    timeline = _split.Timeline("day", column)
+    np.testing.assert_array_equal(timeline.folds([column], timeline.cut(0.1)) == HELD, days > 18)
 
 
 def test_what_cannot_be_ordered_is_groups():
@@ -68,4 +69,4 @@ def test_what_cannot_be_ordered_is_groups():
     assert _split.split_for("candidate", cells([1, 2])) == "groups"
     assert _split.split_for("week", cells(["w1", "w2"])) == "groups"
     with pytest.raises(ValueError, match="'w1' is no number"):
-        _split.latest("week", [], cells(["w1"]), 0.1)
+        _split.Timeline("week", cells(["w1"]))

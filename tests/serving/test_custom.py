@@ -112,6 +112,6 @@ def test_a_version_1_export_gives_its_recorded_predictions(tmp_path):
     with jax.default_matmul_precision("highest"):
         actual = ol.serving.load(FIXTURE).predict(batch_of(5))["score"]
     assert_close(actual, np.array(recorded))
-    (tmp_path / "export.json").write_text('{"format_version": 3}')
+    (tmp_path / "export.json").write_text('{"format_version": 4}')
     with pytest.raises(ValueError, match="Upgrade Oarlock"):
         ol.serving.load(tmp_path)

@@ -27,14 +27,25 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def summary(metrics: dict[str, Any]) -> str:
-    names = {
+def summary(metrics: dict[str, Any]) -> list[str]:
+    """A line with the model's figures, and one for each predictor that they stand beside."""
+    lines = [f"{_figures(metrics, '')} ({metrics['rows']:,} rows)"]
+    if metrics.get("kept") != "previous" and _figures(metrics, "previous_"):
+        lines.append(f"{_figures(metrics, 'previous_')} for the previous model")
+    if _figures(metrics, "constant_"):
+        lines.append(f"{_figures(metrics, 'constant_')} for a constant")
+    return lines
+
+
+def _figures(metrics: dict[str, Any], prefix: str) -> str:
+    titles = {
         "auc": "AUC",
         "group_auc": "AUC by group",
         "log_loss": "log-loss",
         "accuracy": "accuracy",
     }
-    shown = [
-        f"{name} {metrics[key]:.4f}" for key, name in names.items() if metrics.get(key) is not None
-    ]
-    return f"{', '.join(shown) or 'RMSE {rmse:.5g}'.format(**metrics)} ({metrics['rows']:,} rows)"
+    values = {title: metrics.get(prefix + name) for name, title in titles.items()}
+    shown = [f"{title} {value:.4f}" for title, value in values.items() if value is not None]
+    if not shown and prefix + "rmse" in metrics:
+        return f"RMSE {metrics[prefix + 'rmse']:.5g}"
+    return ", ".join(shown)

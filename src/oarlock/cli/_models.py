@@ -35,7 +35,7 @@ def _evaluate(
     from oarlock.training.ranking._scoring import evaluate
 
     metrics = evaluate(_model(run), data, weight, group_by, note)
-    print(json.dumps(metrics) if as_json else summary(metrics))
+    print(json.dumps(metrics) if as_json else "\n".join(summary(metrics)))
 
 
 @app.command("predict", cls=Command)

@@ -13,7 +13,8 @@ from oarlock.data._labels import Binary, Classes
 from oarlock.data._uses import in_words
 from oarlock.embedding.kernels import describe
 from oarlock.training import Hook, ProfileServer, Profiling, Trainer
-from oarlock.training.ranking._job import Job
+from oarlock.training.ranking._job import Job, Stage
+from oarlock.training.ranking._measures import CONSTANT
 
 _MODELS = {"linear": "Linear", "fm": "FM", "deepfm": "DeepFM", "dlrm": "DLRM", "dcnv2": "DCNv2"}
 
@@ -54,18 +55,17 @@ class TrainingDisplay(Hook):
         self._console.print(printable(text), soft_wrap=True)
 
     def started(self, job: Job, trainer: Trainer) -> list[Hook]:
-        config: Any = job.config
-        self._config, self._steps = config, -(-job.examples.training.rows // config.batch_size)
-        self.note(f"Predicting {_target(job)}.")
-        self.note(f"Training on {job.examples.training.rows:,} rows, and {_validation(job)}.")
+        config: Any = job.first.config
+        schema, rows = job.first.schema, job.first.examples.training.rows
+        self._config, self._steps = config, -(-rows // config.batch_size)
+        self.note(f"Predicting {_target(job.first)}.")
+        self.note(f"Training on {rows:,} rows, and {_validation(job)}.")
         table = Table("column", "used as", "", box=box.SIMPLE)
         for decision in job.decisions:
             cells = decision.column, in_words(decision.use), decision.detail
             table.add_row(*map(printable, cells))
         self._console.print(table)
-        if crosses := [
-            " x ".join(job.schema.name_of(n) for n, _ in c.factors) for c in job.schema.crosses
-        ]:
+        if crosses := [" x ".join(schema.name_of(n) for n, _ in c.factors) for c in schema.crosses]:
             shown = "; ".join(crosses[:3]) + "; ..." * (len(crosses) > 3)
             self.note(f"Found {len(crosses)} cross{'es' * (len(crosses) > 1)}: {shown}")
         platform = jax.default_backend()
@@ -88,6 +88,14 @@ class TrainingDisplay(Hook):
             hooks.append(Profiling(self._profiled, start=min(10, left // 2)))
         return hooks
 
+    def started_final(self, stage: Stage, trainer: Trainer) -> list[Hook]:
+        rows = stage.examples.training.rows
+        self._config, self._steps = stage.config, -(-rows // (stage.config.batch_size or 1))
+        self.note(f"Learning from the {rows:,} held-out rows too.")
+        self._bar.reset(self._task, rate=0)
+        self._server = None
+        return [self]
+
     def begin(self, trainer: Trainer) -> None:
         if self._server is not None:
             self.note(f"Profiles can be captured from {self._server.address}.")
@@ -107,6 +115,9 @@ class TrainingDisplay(Hook):
         line += "".join(
             f"  {names[k]} {record[k]:#.4g}" for k in names if record.get(k) is not None
         )
+        judge = next(iter(names))
+        if record.get(CONSTANT + judge) is not None:
+            line += f"  constant {record[CONSTANT + judge]:#.4g}"
         if rows := sum(loop["rows"] for loop in self._loops):
             loss = sum(loop["loss"] * loop["rows"] for loop in self._loops) / rows
             seconds = sum(loop["rows"] / max(loop["rows_per_s"], 1) for loop in self._loops)
@@ -115,10 +126,11 @@ class TrainingDisplay(Hook):
         self.note(line + ("  best" if record == trainer.best else ""))
 
 
-def _target(job: Job) -> str:
-    label = job.schema.label
+def _target(stage: Stage) -> str:
+    label = stage.schema.label
     if isinstance(label, Binary):
-        return f"{label.column!r} = {label.positive} ({job.examples.shares[1]:.1%} of rows)"
+        share = stage.examples.trained.best_constant()[1]
+        return f"{label.column!r} = {label.positive} ({share:.1%} of rows)"
     if isinstance(label, Classes):
         names = ", ".join(label.names[:5]) + ", ..." * (len(label.names) > 5)
         return f"{label.column!r} as one of {len(label.names)} classes ({names}); see --task"
@@ -126,9 +138,17 @@ def _target(job: Job) -> str:
 
 
 def _validation(job: Job) -> str:
-    config, text = job.config, f"validating on {job.examples.validation.rows:,}"
-    if config.split == "latest":
-        return f"{text} that are the latest by {config.split_by!r} (see --split)"
-    if config.split == "groups":
-        text += f" in whole groups of {config.split_by!r} (see --split)"
-    return text + ", each held out from one member" * job.examples.overlap
+    examples, column = job.first.examples, job.first.config.split_by
+    text = f"validating on {examples.validation.rows:,}"
+    if job.held_out == "latest":
+        return (
+            f"{text} that are the latest by {column!r}. To choose otherwise, use --split random "
+            "or --split-by"
+        )
+    if job.held_out == "groups":
+        text += f" in whole groups of {column!r} (see --split)"
+    if examples.overlap:
+        text += ", each held out from one member"
+    if job.held_out == "random" and column:
+        text += f". They are drawn at random, as {column!r} has no later time to hold out"
+    return text

@@ -44,7 +44,10 @@ def _train(
     split_by: Annotated[
         str | None, typer.Option(help="Validate on this column's latest rows, or on whole groups.")
     ] = None,
-    split: Annotated[str | None, typer.Option(help="Which of the two: latest or groups.")] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(help="latest, groups or random. Dated rows take latest, and others random."),
+    ] = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
     weight: Annotated[str | None, typer.Option(help="The column with each row's weight.")] = None,
     negative_rate: Annotated[
@@ -58,7 +61,7 @@ def _train(
     batch_size: Annotated[int | None, typer.Option(help="Rows per step.")] = None,
     seed: Annotated[int | None, typer.Option(help="For the split, weights and order.")] = None,
     init_from: Annotated[
-        str | None, typer.Option(help="Start from this run's weights, adding rows for new values.")
+        str | None, typer.Option(help="Update this run's model with the new rows.")
     ] = None,
     checkpoint_every: Annotated[
         str, typer.Option(metavar="STEPS", help="Or a time, such as 30s. The best is always saved.")
@@ -99,6 +102,7 @@ def _train(
     settings = Config.of(
         config,
         ignore,
+        bool(validation),
         label=label,
         task=task,
         model=model,
@@ -126,7 +130,8 @@ def _train(
     if as_json:
         print(json.dumps(best))
         return
-    print(f"\nKept epoch {best['epoch']} in {out}. On the validation rows:\n  {summary(best)}")
+    kept = "the previous model" if best["kept"] == "previous" else f"epoch {best['epoch']}"
+    print(f"\nKept {kept} in {out}. On the validation rows:", *summary(best), sep="\n  ")
     # The environment that holds the command need not be active.
     program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
     if profile:

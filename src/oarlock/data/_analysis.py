@@ -1,20 +1,22 @@
 """Completes a schema with what the labels show: spreads, crosses, and giveaway columns."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.data._cells import Chunk
 from oarlock.data._crosses import Cross
 from oarlock.data._curves import PIECES, Curve
-from oarlock.data._effects import Effects, explained
+from oarlock.data._effects import Effects
+from oarlock.data._giveaways import giveaways
 from oarlock.data._labels import Binary, Quantity
 from oarlock.data._schema import Schema
 from oarlock.data._views import Category
 
 #: Bags are not measured, and no field is quite shut off.
 _SPREAD_OF_BAGS, _LEAST_SPREAD = 0.3, 0.02
-_GIVEAWAY, _GIVEAWAY_ROWS = 0.9, 50
 _CLASSES_MEASURED = 4
 #: A curve is crossed by its pieces, and by runs of this many.
 _COARSE = 4
@@ -28,28 +30,41 @@ class Findings(NamedTuple):
     giveaways: list[str]
 
 
-def analyse(schema: Schema, sample: Chunk, with_crosses: bool) -> Findings:
-    fields, labels = _fields(schema, sample), schema.label.encode(sample[schema.label.column])
+def analyse(
+    schema: Schema,
+    sample: Chunk,
+    weights: NDArray[Any],
+    with_crosses: bool,
+    periods: NDArray[Any] | None = None,
+    passing: Collection[int] = (),
+) -> Findings:
+    """Finds the crosses, the spreads of the effects, and the columns that give the label away.
+
+    Args:
+        sample, weights: Rows that no model is validated on, since their labels are fitted here.
+        periods: If the model is for later rows, a small number for each row's stretch of time.
+        passing: The fields not to cross, since no later row will have their values.
+    """
+    ids, slot_weights, positions = schema.parts(sample)
+    fields, labels = schema.fields(ids, positions), schema.label.encode(sample[schema.label.column])
     measured = [n for n, ids in enumerate(fields) if ids.ndim == 1]
     targets = [labels]
     if not isinstance(schema.label, Binary | Quantity):
-        commonest = np.argsort(-np.bincount(labels.astype(int)), kind="stable")
+        commonest = np.argsort(-np.bincount(labels.astype(int), weights), kind="stable")
         targets = [labels == number for number in commonest[:_CLASSES_MEASURED]]
-    fits = [Effects(target, not isinstance(schema.label, Quantity)) for target in targets]
+    is_binary = not isinstance(schema.label, Quantity)
+    fits = [Effects(target, is_binary, weights, periods) for target in targets]
     for fit in fits:
         fit.fit([fields[n] for n in measured])
-    crosses = fits[0].cross(*_factors(schema, fields)) if with_crosses else []
+    factors, names = _factors(schema, fields)
+    lasting = {factor: own for factor, own in factors.items() if factor[0] not in passing}
+    crosses = fits[0].cross(lasting, names) if with_crosses else []
     found = [fit.spreads() for fit in fits]
     spreads = np.full(len(fields), _SPREAD_OF_BAGS)
     spreads[measured] = np.max([own[: len(measured)] for own in found], 0)
     spreads = np.maximum([*spreads, *found[0][len(measured) :]], _LEAST_SPREAD)
-    giveaways = [
-        schema.name_of(n)
-        for n in measured
-        if len(labels) >= _GIVEAWAY_ROWS
-        and min(explained(fields[n], target) for target in targets) > _GIVEAWAY
-    ]
-    return Findings(spreads.round(3).tolist(), crosses, list(dict.fromkeys(giveaways)))
+    suspects = giveaways(schema, fields, slot_weights, targets)
+    return Findings(spreads.round(3).tolist(), crosses, suspects)
 
 
 def completed(schema: Schema, sample: Chunk, findings: Findings) -> Schema:

@@ -1,12 +1,12 @@
 """A column as text. Its distinct values are kept apart, so that each is worked on once."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,12 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from oarlock.data import _times
+
 TEXT = pa.large_string()
 #: Between the items of a cell that has several.
 SEPARATOR = "|"
+#: Stands for that character within an item. Unicode keeps this code point out of all text.
+INNER_SEPARATOR = "\uffff"
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 _IS_NUMBER = re.compile(NUMBER, re.ASCII).fullmatch
-_IS_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d").match
 
 Part: TypeAlias = Literal["day", "weekday", "hour"]
 _A = TypeVar("_A")
@@ -80,9 +83,21 @@ class Cells:
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     @functools.cached_property
+    def quantities(self) -> NDArray[np.float64]:
+        """The `numbers`, with 1 for true and 0 for false."""
+        numbers = self.numbers
+        if np.isnan(numbers).any():
+            numbers = np.select([self.matches("^true$"), self.matches("^false$")], [1, 0], numbers)
+        return numbers
+
+    @functools.cached_property
     def seconds(self) -> NDArray[np.float64]:
-        """Since 1970, of an ISO date or time; otherwise NaN. One without a zone is in UTC."""
-        return np.fromiter(map(_seconds, self.to_list()), np.float64, len(self.values))
+        """Since 1970, of an ISO date or time or of a number that is one; otherwise NaN."""
+        seconds, is_word = _times.from_numbers(self.numbers), np.isnan(self.numbers)
+        if is_word.any():
+            words = itertools.compress(self.to_list(), is_word)
+            seconds[is_word] = np.fromiter(map(_times.from_iso, words), np.float64)
+        return seconds
 
     def matches(self, pattern: str) -> NDArray[np.bool_]:
         found = pc.match_substring_regex(self.array, pattern).fill_null(False)
@@ -137,13 +152,3 @@ def in_parallel(function: Callable[[_A], _B], columns: Iterable[_A]) -> list[_B]
     """Arrow and NumPy let go of the interpreter, so columns can be worked on side by side."""
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
         return list(pool.map(function, columns))
-
-
-def _seconds(text: str | None) -> float:
-    if text is None or not _IS_DATE(text):
-        return math.nan
-    try:
-        time = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        return math.nan
-    return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()

@@ -25,7 +25,7 @@ class Cross:
     """A row for each combination that occurred often enough, and one for all others."""
 
     factors: list[Factor]
-    #: Rising.
+    #: Of the combinations that have a row, in the order of the rows.
     keys: list[int]
 
     @staticmethod
@@ -38,13 +38,22 @@ class Cross:
         return 1 + len(self.keys)
 
     def encode(self, fields: Sequence[Any]) -> NDArray[np.intp]:
-        keys = _keys(self.factors, fields)
-        places = np.searchsorted(self._keys, keys)
-        return np.where(self._keys[places] == keys, places + 1, UNKNOWN)
+        return self.rows_of(self.keys_of(fields))
+
+    def keys_of(self, fields: Sequence[Any]) -> NDArray[np.uint64]:
+        return _keys(self.factors, fields)
+
+    def rows_of(self, keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+        rising, rows = self._sorted
+        places = np.searchsorted(rising, keys)
+        return np.where(rising[places] == keys, rows[places], UNKNOWN)
 
     @functools.cached_property
-    def _keys(self) -> NDArray[np.uint64]:
-        return np.array([*self.keys, 2**64 - 1], np.uint64)
+    def _sorted(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+        """The keys and their rows, and last a key above all others."""
+        keys = np.array([*self.keys, 2**64 - 1], np.uint64)
+        order = np.argsort(keys)
+        return keys[order], order + 1
 
 
 def _keys(factors: Sequence[Factor], fields: Sequence[Any]) -> NDArray[np.uint64]:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock._bags import starts_of
-from oarlock.data._cells import Chunk
+from oarlock.data._cells import Cells, Chunk
+from oarlock.data._spelling import canonical
 
 PIECES = 32
 
@@ -25,13 +26,24 @@ class Curve:
     kind: Literal["curve"] = "curve"
 
     @staticmethod
-    def fit(sample: Chunk, column: str, part: Any = None, default: float | None = None) -> "Curve":
+    def fit(
+        sample: Chunk,
+        column: str,
+        part: Any = None,
+        default: float | None = None,
+        weights: NDArray[Any] | None = None,
+    ) -> "Curve":
+        """Each piece gets an equal share of the rows' `weights`."""
         numbers = Curve(column, [], part, default).numbers(sample)[sample[column].codes]
-        present = np.sort(numbers[~np.isnan(numbers)])
+        order = np.argsort(numbers)[: (~np.isnan(numbers)).sum()]
+        present = numbers[order]
         if not len(present):
             what = "time" if part == "time" else "number"
             raise ValueError(f"Column {column!r} is set to be a {what}, but it holds none.")
-        quantiles = present[np.arange(PIECES + 1) * (len(present) - 1) // PIECES]
+        own = np.ones(len(present)) if weights is None else weights[order]
+        before = own.cumsum() - own
+        shares = np.arange(PIECES + 1) * before[-1] / PIECES
+        quantiles = present[np.searchsorted(before, shares, "right") - 1]
         # A value that fills a whole piece, as 0 often does, is set apart from its neighbours too.
         heavy = quantiles[1:][quantiles[1:] == quantiles[:-1]]
         around = np.r_[
@@ -48,10 +60,11 @@ class Curve:
         """For each of the cells' values."""
         cells = chunk[self.column]
         if not isinstance(self.part, int):
-            return cells.seconds if self.part else cells.numbers
+            return cells.seconds if self.part else cells.quantities
         items, lengths = cells.items
+        items = Cells(canonical(items.array), items.codes)
         numbers, has = np.full(len(lengths), np.nan), lengths > self.part
-        numbers[has] = items.numbers[items.codes[starts_of(lengths)[has] + self.part]]
+        numbers[has] = items.quantities[items.codes[starts_of(lengths)[has] + self.part]]
         return numbers if self.default is None else np.nan_to_num(numbers, nan=self.default)
 
     def encode(self, chunk: Chunk, ids: Any) -> NDArray[Any]:
@@ -81,7 +94,12 @@ class Popularity:
     def encode(self, chunk: Chunk, ids: Any) -> NDArray[Any]:
         return self._levels.take(ids[self.view], mode="clip")
 
+    def moved(self, sources: NDArray[Any]) -> "Popularity":
+        """For the view's rows in a new order, which `sources` has, with -1 for a new row."""
+        places = np.where(sources < 0, len(self.levels), sources)
+        return Popularity(self.view, self._levels.take(places, mode="clip").tolist())
+
     @functools.cached_property
     def _levels(self) -> NDArray[Any]:
         """Rows that a later run has added count as the rarest known ones."""
-        return np.array([*self.levels, min(self.levels[1:])], np.int8)
+        return np.array([*self.levels, min(self.levels[1:], default=0)], np.int8)

@@ -14,6 +14,7 @@ from oarlock import columns
 from oarlock._bags import positions, starts_of
 from oarlock.columns._categorical import Column, read_lines
 from oarlock.data._cells import Cells, Chunk
+from oarlock.data._lists import items_of, newest
 from oarlock.data._views import MAX_SLOTS, padded
 
 _SETTINGS = {
@@ -99,15 +100,16 @@ class Declaration(pydantic.BaseModel, extra="forbid", frozen=True, allow_inf_nan
             return columns.Bucketized(key, own.boundaries, width=self.width)
         return columns.Vocabulary(key, own.values, self.oov_buckets or 0, own.default)
 
-    def inputs(self, chunk: Chunk, alias: str = "0") -> dict[str, pa.Array]:
+    def inputs(self, chunk: Chunk, as_written: bool, alias: str = "0") -> dict[str, pa.Array]:
         if self.key is not None:
-            return {f"{self.key}{_mark(alias)}": _lists(self.key, chunk[self.key], self.kind)}
+            lists = _lists(self.key, chunk[self.key], self.kind, as_written)
+            return {f"{self.key}{_mark(alias)}": lists}
         found: dict[str, pa.Array] = {}
         for i, key in enumerate(self.keys or ()):
             own = (
                 Declaration.model_construct(kind="hashed", key=key) if isinstance(key, str) else key
             )
-            found |= own.inputs(chunk, f"{alias}.{i}")
+            found |= own.inputs(chunk, as_written, f"{alias}.{i}")
         return found
 
 
@@ -117,6 +119,8 @@ class Declared:
 
     declaration: Declaration
     slots: int
+    #: As for a `Category`.
+    as_written: bool = False
     kind: Literal["declared"] = "declared"
 
     @staticmethod
@@ -137,9 +141,10 @@ class Declared:
         return f"{self.declaration.kind}, {self.rows:,} rows"
 
     def bags(self, chunk: Chunk) -> Any:
-        table, column = self.declaration.inputs(chunk), self._column
+        table, column = self.declaration.inputs(chunk, self.as_written), self._column
         if (weights := self.declaration.weights) is not None:
-            table[weights + _mark("weights")] = _lists(weights, chunk[weights], "bucketized")
+            numbers = _lists(weights, chunk[weights], "bucketized", self.as_written)
+            table[weights + _mark("weights")] = numbers
             column = columns.Weighted(column, weights + _mark("weights"))
         bags = column.encode(table)
         if len(outside := bags.values[(bags.values < 0) | (bags.values >= self.rows)]):
@@ -150,7 +155,8 @@ class Declared:
         return bags
 
     def encode(self, chunk: Chunk) -> Any:
-        return padded(self.bags(chunk), self.slots, self.declaration.max_length is None)
+        bags = self.bags(chunk) if self.as_written else newest(self.bags(chunk), self.slots)
+        return padded(bags, self.slots, self.declaration.max_length is None)
 
     @functools.cached_property
     def _column(self) -> Column:
@@ -164,9 +170,9 @@ def _mark(alias: str) -> str:
     return "" if alias == "0" else f" ({alias})"
 
 
-def _lists(name: str, cells: Cells, kind: str) -> pa.Array:
+def _lists(name: str, cells: Cells, kind: str, as_written: bool) -> pa.Array:
     """Each row's items, in the type that a column of this kind takes."""
-    items, lengths = cells.items
+    items, lengths = items_of(cells, as_written)
     values = items.array
     if kind in ("identity", "bucketized"):
         is_fine = items.matches(_INTEGER) if kind == "identity" else ~np.isnan(items.numbers)

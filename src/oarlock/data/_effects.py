@@ -33,33 +33,49 @@ class _Term(NamedTuple):
 
 
 class Effects:
-    """`target` is 0 or 1, or else a quantity about 0."""
+    """What each field adds to the target, and what a cross of some would add to that.
 
-    def __init__(self, target: NDArray[Any], is_binary: bool) -> None:
+    Args:
+        target: 0 or 1, or else a quantity about 0.
+        weights: Of the rows, in any unit.
+        periods: A small number for each row, if the rows are dated. A cross then counts only for
+            what it tells of rows in other periods, as one day's weather tells nothing of the next.
+    """
+
+    def __init__(
+        self,
+        target: NDArray[Any],
+        is_binary: bool,
+        weights: NDArray[Any],
+        periods: NDArray[Any] | None = None,
+    ) -> None:
         self._target, self._is_binary = target.astype(np.float64), is_binary
-        rate = np.clip(self._target.mean(), 1e-6, 1 - 1e-6)
+        # Unequal weights are less evidence than as many equal ones, by Kish's factor.
+        self._weights, self._periods = weights * weights.sum() / (weights @ weights), periods
+        rate = np.clip(np.average(self._target, weights=weights), 1e-6, 1 - 1e-6)
         self._sums = np.full(len(target), np.log(rate / (1 - rate)) if is_binary else 0.0)
         self._ids: list[_Ids] = []
         self._terms: list[_Term] = []
+        self._precision = 1.0
         self._linearize()
 
     def fit(self, fields: Sequence[NDArray[Any]]) -> None:
         for ids in fields:
-            self._add(_dense(ids))
+            self._add(dense_ids(ids))
         for _ in range(_SWEEPS):
             self._sweep()
 
     def spreads(self) -> list[float]:
         """For a quantity, they are relative to the noise that the model's loss assumes."""
-        noise = 1 if self._is_binary else 4 * self._curvatures[0]
+        noise = 1 if self._is_binary else 4 * self._precision
         return [float(np.sqrt(min(term.variance * noise, _WIDEST))) for term in self._terms]
 
     def cross(
         self, factors: dict[Factor, NDArray[Any]], fields: Sequence[int]
     ) -> list[list[Factor]]:
         """Adds crosses of the most telling `factors`. `fields` has each field's column."""
-        alone = Effects(self._target, self._is_binary)
-        dense = {factor: _dense(ids) for factor, ids in factors.items()}
+        alone = Effects(self._target, self._is_binary, self._weights)
+        dense = {factor: dense_ids(ids) for factor, ids in factors.items()}
         ranked = sorted(dense, key=lambda factor: -alone._term(dense[factor]).gain)[:_MOST_FACTORS]
         chosen: list[list[Factor]] = []
         offered: set[tuple[Factor, ...]] = set()
@@ -69,7 +85,7 @@ class Effects:
         def ids_of(cross: Sequence[Factor]) -> _Ids:
             ids = dense[cross[0]]
             for factor in cross[1:]:
-                ids = _dense(ids * (dense[factor].max() + 1) + dense[factor])
+                ids = dense_ids(ids * (dense[factor].max() + 1) + dense[factor])
             return ids
 
         def offer(base: Sequence[Factor]) -> None:
@@ -78,7 +94,7 @@ class Effects:
                 cross = tuple(sorted([*base, factor]))
                 if cross not in offered and len({fields[f] for f, _ in cross}) == len(cross):
                     offered.add(cross)
-                    gain = self._term(_dense(ids * (dense[factor].max() + 1) + dense[factor])).gain
+                    gain = self._gain(dense_ids(ids * (dense[factor].max() + 1) + dense[factor]))
                     if gain > _LEAST_GAIN:
                         heapq.heappush(queue, (-gain, cross))
 
@@ -86,7 +102,8 @@ class Effects:
             offer([factor])
         while queue and len(chosen) < _MOST_CROSSES:
             cross = heapq.heappop(queue)[1]
-            gain = self._term(ids := ids_of(cross)).gain
+            ids = ids_of(cross)
+            gain = self._gain(ids)
             if gain > _LEAST_GAIN and queue and gain < -0.9 * queue[0][0]:
                 heapq.heappush(queue, (-gain, cross))
             elif gain > _LEAST_GAIN:
@@ -124,40 +141,85 @@ class Effects:
         """Each row's slope and curvature of the log-likelihood."""
         if self._is_binary:
             chances = 1 / (1 + np.exp(-self._sums.clip(-15, 15)))
-            self._slopes, self._curvatures = self._target - chances, chances * (1 - chances)
+            slopes, curvatures = self._target - chances, chances * (1 - chances)
         else:
             errors = self._target - self._sums
-            precision = 1 / max(float(np.square(errors).mean()), 0.04)
-            self._slopes, self._curvatures = errors * precision, np.full(len(errors), precision)
-        self._squares = np.square(self._slopes)
+            self._precision = 1 / max(np.average(np.square(errors), weights=self._weights), 0.04)
+            slopes, curvatures = errors * self._precision, self._precision
+        self._slopes, self._curvatures = slopes * self._weights, curvatures * self._weights
+        self._squares = np.square(self._slopes), np.square(self._curvatures)
 
     def _term(self, ids: _Ids, slopes: Any = None, variance: float = _START) -> _Term:
         """Judged by pairs of rows with one id, so a row's own noise does not count as an effect."""
-        squares = self._squares if slopes is None else np.square(slopes)
-        rows = np.bincount(ids)
-        slope, square, curvature = (
+        squares = self._squares[0] if slopes is None else np.square(slopes)
+        slope, square, curvature, square_curvature = (
             np.bincount(ids, own)
-            for own in (self._slopes if slopes is None else slopes, squares, self._curvatures)
+            for own in (
+                self._slopes if slopes is None else slopes,
+                squares,
+                self._curvatures,
+                self._squares[1],
+            )
         )
-        pairs = rows > 1
-        agreement, mass = (slope**2 - square)[pairs], curvature[pairs]
-        possible = mass**2 * (1 - 1 / rows[pairs])
+        pairs = _Pairs.of(slope, square, curvature, square_curvature)
+        variance = pairs.variance(variance)
+        effects = variance * slope / (1 + variance * curvature)
+        return _Term(variance, float(pairs.gains(variance, 1).sum()), effects)
+
+    def _gain(self, ids: _Ids) -> float:
+        """What a new field with these ids would add to the log-likelihood."""
+        term = self._term(ids)
+        if self._periods is None:
+            return term.gain
+        count = int(self._periods.max()) + 1
+        places, size = ids * count + self._periods, (ids.max() + 1) * count
+        slopes, curvatures = (
+            np.bincount(places, own, size).reshape(-1, count)
+            for own in (self._slopes, self._curvatures)
+        )
+        pairs = _Pairs.of(*(x.sum(1) for x in (slopes, slopes**2, curvatures, curvatures**2)))
+        agreed = pairs.gains(pairs.variance(_START), pairs.possible / pairs.mass**2).sum()
+        # Periods that differ widely also agree by luck, so the effects have to predict them too.
+        other_slopes, other_curvatures = (x.sum(1, keepdims=True) - x for x in (slopes, curvatures))
+        effects = term.variance * other_slopes / (1 + term.variance * other_curvatures)
+        predicted = (effects * slopes - effects**2 * curvatures / 2).sum()
+        return float(min(agreed, predicted))
+
+
+class _Pairs(NamedTuple):
+    """For each id, sums over all pairs of its parts, which are its rows or its periods."""
+
+    #: Of the products of their slopes.
+    agreement: NDArray[np.float64]
+    #: What that would be if effects had a variance of 1.
+    possible: NDArray[np.float64]
+    #: The id's whole curvature.
+    mass: NDArray[np.float64]
+
+    @staticmethod
+    def of(slope: Any, square_slope: Any, curvature: Any, square_curvature: Any) -> "_Pairs":
+        """From each id's sums over its parts. Ids with a single part are left out."""
+        possible = curvature**2 - square_curvature
+        has_pairs = possible > 1e-9 * square_curvature
+        return _Pairs(
+            (slope**2 - square_slope)[has_pairs], possible[has_pairs], curvature[has_pairs]
+        )
+
+    def variance(self, start: float) -> float:
+        variance = start
         for _ in range(3):
-            trust = 1 / (1 + variance * mass) ** 2
-            variance = float(np.clip(trust @ agreement / (trust @ possible + 1e-9), 1e-5, _WIDEST))
-        fitted = variance * (agreement + mass) / (1 + variance * mass)
-        gain = float((fitted - np.log1p(variance * mass)).sum() / 2)
-        return _Term(variance, gain, variance * slope / (1 + variance * curvature))
+            trust = 1 / (1 + variance * self.mass) ** 2
+            estimate = trust @ self.agreement / (trust @ self.possible + 1e-9)
+            variance = float(np.clip(estimate, 1e-5, _WIDEST))
+        return variance
+
+    def gains(self, variance: float, shares: Any) -> NDArray[np.float64]:
+        """Of each id, in log-likelihood. `shares` says how much of its evidence is in the pairs."""
+        fitted = variance * (self.agreement + shares * self.mass) / (1 + variance * self.mass)
+        return (fitted - shares * np.log1p(variance * self.mass)) / 2
 
 
-def explained(ids: NDArray[Any], target: NDArray[Any]) -> float:
-    """The share of the target's variance that the other rows with a row's id account for."""
-    ids, centred = _dense(ids), target - target.mean(dtype=np.float64)
-    others = (np.bincount(ids, centred)[ids] - centred) / np.maximum(np.bincount(ids)[ids] - 1, 1)
-    return float(1 - np.square(centred - others).sum() / max(np.square(centred).sum(), 1e-30))
-
-
-def _dense(ids: NDArray[Any]) -> _Ids:
+def dense_ids(ids: NDArray[Any]) -> _Ids:
     """Small enough to count with `bincount`."""
     if ids.max() > len(ids):
         ids = pa.array(ids).dictionary_encode().indices.to_numpy()

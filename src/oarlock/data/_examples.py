@@ -28,25 +28,35 @@ def labelled(
     label: str,
     weight: str | None,
     note: Callable[[str], None],
+    keeps_weightless: bool = False,
 ) -> Iterator[Chunk]:
-    """Checked chunks, less the rows of empty cells that spreadsheets leave behind."""
+    """Checked chunks, less the rows of empty cells that spreadsheets leave behind.
+
+    Rows of weight 0 are left out too, unless they are kept, so that they can change nothing.
+    """
     names = list(dict.fromkeys([label, *columns, *([weight] if weight else [])]))
-    skipped, is_empty = dict.fromkeys(sources, 0), True
+    skipped, is_empty, has_weightless = dict.fromkeys(sources, 0), True, False
     for source, before, chunk in rows_of(sources, names):
-        is_used = _is_present(chunk[label])
+        is_dropped = np.zeros(rows_in(chunk), bool)
+        if weight and not keeps_weightless:
+            is_dropped = (chunk[weight].numbers == 0)[chunk[weight].codes]
+        has_weightless |= bool(is_dropped.any())
+        is_used = _is_present(chunk[label]) & ~is_dropped
         if not is_used.all():
             has_values = np.any([_is_present(cells) for cells in chunk.values()], 0)
-            if (is_unlabelled := has_values & ~is_used).any():
+            if (is_unlabelled := has_values & ~is_used & ~is_dropped).any():
                 raise ValueError(
                     f"{source.name}: the label {label!r} is missing, first in data row "
                     f"{before + is_unlabelled.argmax() + 1}. Fill it in or remove such rows."
                 )
         if weight:
             _check_weights(source, before, weight, chunk[weight], is_used)
-        skipped[source] += int((~is_used).sum())
+        skipped[source] += int((~is_used & ~is_dropped).sum())
         if is_used.any():
             is_empty = False
             yield chunk if is_used.all() else {name: chunk[name][is_used] for name in names}
+    if is_empty and has_weightless:
+        raise ValueError(f"The weight {weight!r} is 0 in every row.")
     if is_empty:
         raise ValueError(f"{sources[0].name} is empty: it has no rows with values.")
     for source, count in skipped.items():

@@ -1,27 +1,31 @@
 """Fits views and curves to the training rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from oarlock.data import _counts
 from oarlock.data._cells import Cells, Chunk, Part
-from oarlock.data._counts import frequent
 from oarlock.data._curves import Curve, Popularity
 from oarlock.data._declared import Declaration, Declared
 from oarlock.data._labels import Label
+from oarlock.data._lists import items_of
 from oarlock.data._schema import Schema, View
 from oarlock.data._uses import Use, choose
-from oarlock.data._views import Category, Number
+from oarlock.data._views import Category
 
 #: Lists are cut at the length that this share of them is within, and at `_MOST_SLOTS`.
 _WHOLE_LISTS, _FEWEST_SLOTS, _MOST_SLOTS = 0.999, 16, 64
 #: Popularity helps where there are this many ids, and the usual one is seen less than this often.
 _MANY_IDS, _RARE = 50, 300
 _PLENTY_OF_ROWS = 2_000_000
+#: A view without values is kept if the held-out rows show that it will get some.
+_REPEATS_IN_SAMPLE = 5
 
 
 @dataclass(frozen=True)
@@ -35,23 +39,44 @@ class Decision:
 
 @dataclass(frozen=True)
 class Training:
-    """The training rows: a column at a time in full, and a sample in memory."""
+    """The rows to fit a schema to.
 
-    read: Callable[[str], Iterable[Cells]]
+    Attributes:
+        read: Gives a column of the rows that are trained on, a part at a time, with their weights.
+        rows: How many those are.
+        sample, weights: Some of all rows. A column's use and range need no labels, so they are
+            also taken from the held-out rows, which the kept model has to learn from too.
+        connection: For counting.
+    """
+
+    read: Callable[[str], Iterable[tuple[Cells, NDArray[Any]]]]
     rows: int
     sample: Chunk
-    #: For counting.
+    weights: NDArray[Any]
     connection: Any
     min_count: int
     max_values: int
 
-    def category(self, column: str, part: Part | None = None, slots: int = 0) -> Any:
-        """The view and its values' counts. Rare values share a row, which so learns about new."""
-        cells = (own.part(part) for own in self.read(column))
-        found = frequent(self.connection, cells, slots > 0, self.min_count, self.max_values)
+    def filled(self, view: Category) -> tuple[Category, NDArray[Any]]:
+        """The view with its values, and their counts.
+
+        Values seen fewer than `min_count` times map to the unknown row, so that row is trained
+        before new values reach it.
+        """
+        found = _counts.frequent(
+            self.connection, self._parts(view), self.min_count, self.max_values
+        )
         if found is None:
-            return Category(column, [], part, slots, buckets=2 * self.max_values), np.zeros(0)
-        return Category(column, found[0], part, slots), found[1]
+            return dataclasses.replace(view, buckets=2 * self.max_values), np.zeros(0)
+        return dataclasses.replace(view, values=found[0]), found[1]
+
+    def commonest(self, view: Category, most: int) -> _counts.Counted:
+        return _counts.commonest(self.connection, self._parts(view), most)
+
+    def _parts(self, view: Category) -> Iterator[_counts.Part]:
+        for cells, weights in self.read(view.column):
+            # A row counts as often as it outweighs the mean one, and at least once.
+            yield view.counted(cells, np.maximum(weights + 1e-3, 1) // 1)
 
 
 def infer(
@@ -73,7 +98,10 @@ def infer(
     for own in declarations:
         if own.kind == "numeric":
             parts = range(own.width or 1)
-            curves += [Curve.fit(training.sample, own.columns[0], i, own.default) for i in parts]
+            curves += [
+                Curve.fit(training.sample, own.columns[0], part, own.default, training.weights)
+                for part in parts
+            ]
             decisions.append(Decision(own.columns[0], "declared", "numeric"))
         else:
             counted.append((fitted := Declared.fit(own, training.sample), np.zeros(0)))
@@ -84,23 +112,10 @@ def infer(
     counted.sort(key=lambda own: own[0].slots > 0)
     _check_shared([view for view, _ in counted if isinstance(view, Declared)])
     for number, (view, counts) in enumerate(counted):
-        is_long_tailed = len(counts) >= _MANY_IDS and np.median(counts) < _RARE
+        is_long_tailed = len(counts) >= _MANY_IDS and np.median(counts) < _RARE and counts.max() > 1
         if is_long_tailed and not view.slots and training.rows < _PLENTY_OF_ROWS:
             curves.append(Popularity.fit(number, counts))
     return Schema(label, [view for view, _ in counted], curves), decisions
-
-
-def grown(schema: Schema, training: Training) -> Schema:
-    """With rows for today's new values. Curves and buckets stay, since their ranges are learned."""
-
-    def of(view: View) -> View:
-        if isinstance(view, Category) and not view.buckets:
-            return view.grown(training.category(view.column, view.part, view.slots)[0])
-        if isinstance(view, Number) and np.isnan(training.sample[view.column].numbers).any():
-            return dataclasses.replace(view, has_missing=True)
-        return view
-
-    return schema.replace(views=list(map(of, schema.views)))
 
 
 def described(schema: Schema, before: Schema, uses: Mapping[str, Use]) -> list[Decision]:
@@ -118,37 +133,51 @@ def _fit_column(
     training: Training, column: str, asked: Use | None
 ) -> tuple[list[Any], list[Any], Decision]:
     cells = training.sample[column]
-    use, remark = (asked, "") if asked else choose(cells, training.rows)
+    use, remark = (asked, "") if asked else choose(column, cells, training.rows)
     if use == "ignore":
         return [], [], Decision(column, use, remark, is_row_id=True)
-    parts: tuple[Part | None, ...] = ("day", "weekday", "hour") if use == "time" else (None,)
-    views = [training.category(column, part) for part in parts if use != "number"]
-    if use == "list":
-        lengths = cells.items[1][cells.codes]
-        usual = max(np.quantile(lengths, _WHOLE_LISTS, method="higher"), _FEWEST_SLOTS)
-        slots = int(max(1, min(lengths.max(), usual, _MOST_SLOTS)))
-        views.append(training.category(column, slots=slots))
-    is_constant = any(counts.sum() == training.rows and len(counts) == 1 for _, counts in views[:1])
+    views = [training.filled(view) for view in _views_for(column, use, cells)]
+    is_constant = len(cells.values) == 1
     if asked not in ("category", "both"):
-        views = [
-            (view, counts) for view, counts in views if _tells_apart(view, counts, training.rows)
-        ]
-    curves = []
+        views = [(view, counts) for view, counts in views if _tells_apart(view, cells)]
+    curves: list[Curve] = []
     if use in ("number", "both", "time"):
-        curves.append(Curve.fit(training.sample, column, "time" if use == "time" else None))
+        part = "time" if use == "time" else None
+        curves.append(Curve.fit(training.sample, column, part, weights=training.weights))
     if not views and not curves:
         why = "always the same" if cells.is_present.any() else "always missing"
         detail = ", ".join(filter(None, [why if is_constant else "no value repeats", remark]))
         return [], [], Decision(column, "ignore", detail, is_row_id=not is_constant and not remark)
     missing = cells.count(~cells.is_present)
-    details = [own.size for own in (*(view for view, _ in views), *curves)]
+    details = [view.size for view, _ in views] + [curve.size for curve in curves]
     details += [f"{missing / len(cells):.1%} missing" * (missing > 0), remark]
     use = "number" if use == "both" and not views else use
     return views, curves, Decision(column, use, ", ".join(filter(None, details)))
 
 
-def _tells_apart(view: Category, counts: Any, rows: int) -> bool:
-    return bool(view.buckets or len(counts) > 1 or (len(counts) and counts[0] < rows))
+def _views_for(column: str, use: Use, cells: Cells) -> list[Category]:
+    """As yet without their values."""
+    if use == "number":
+        return []
+    if use == "time":
+        parts: list[Part] = ["day", "weekday", "hour"]
+        return [Category(column, [], part) for part in parts]
+    if use == "list":
+        lengths = items_of(cells)[1][cells.codes]
+        usual = max(np.quantile(lengths, _WHOLE_LISTS, method="higher"), _FEWEST_SLOTS)
+        slots = int(max(1, min(lengths.max(), usual, _MOST_SLOTS)))
+        return [Category(column, [], of_sets=True), Category(column, [], slots=slots)]
+    return [Category(column, [])]
+
+
+def _tells_apart(view: Category, sample: Cells) -> bool:
+    """Whether some value repeats, and some row has another or none."""
+    values, counts = view.counted(sample, np.ones(len(sample)))
+    totals = np.bincount(Cells.of(values).codes, counts, 1)
+    repeats = bool(view.buckets or view.values or totals.max() >= _REPEATS_IN_SAMPLE)
+    return repeats and (
+        len(view.values) > 1 or (totals > 0).sum() > 1 or totals.max() < len(sample)
+    )
 
 
 def _check_shared(views: Sequence[Declared]) -> None:

@@ -1,7 +1,9 @@
 """What is predicted: one of two classes, one of several, or a quantity."""
 
 import collections
+import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.data._cells import Cells
+from oarlock.data._spelling import tidy_value
 
 Task: TypeAlias = Literal["binary", "multiclass", "regression"]
+Class: TypeAlias = bool | int | float | str
 
 MAX_CLASSES = 256
 #: Integers with more values than this are taken for a quantity.
@@ -26,6 +30,8 @@ class Binary:
     column: str
     negative: str
     positive: str
+    #: The two as the data has them. Format versions 1 and 2 have none.
+    classes: list[Class] | None = None
     task: Literal["binary"] = "binary"
 
     @property
@@ -43,6 +49,8 @@ class Binary:
 class Classes:
     column: str
     names: list[str]
+    #: As for `Binary`.
+    classes: list[Class] | None = None
     task: Literal["multiclass"] = "multiclass"
 
     @property
@@ -63,6 +71,30 @@ class Quantity:
     unit: float
     task: Literal["regression"] = "regression"
 
+    @staticmethod
+    def fit(
+        column: str,
+        read: Callable[[], Iterable[tuple[Cells, NDArray[Any]]]],
+        unit_if_constant: float = 0,
+    ) -> "Quantity":
+        """`read` gives the labels a part at a time, with their weights."""
+
+        def mean(function: Callable[[Any], Any]) -> float:
+            parts = [(function(_numbers(column, cells)) @ own, own.sum()) for cells, own in read()]
+            return math.fsum(total for total, _ in parts) / math.fsum(own for _, own in parts)
+
+        with np.errstate(over="ignore"):
+            centre = mean(np.asarray)
+            deviation = mean(lambda numbers: (numbers - centre) ** 2) ** 0.5
+        if deviation <= abs(centre) * 1e-14:
+            deviation = 2 * unit_if_constant
+        if not 0 < deviation < math.inf:
+            raise ValueError(f"The label {column!r} has a deviation of {deviation}. Rescale it.")
+        # With half a deviation as the unit, it varies about as much as logits do, and their
+        # settings fit. Rounding hides the order of the sums, which depends on the files.
+        digits = 4 - math.floor(math.log10(deviation))
+        return Quantity(column, round(centre, digits), round(deviation / 2, digits))
+
     @property
     def outputs(self) -> int:
         return 1
@@ -78,8 +110,13 @@ Label: TypeAlias = Binary | Classes | Quantity
 
 
 def infer_label(
-    column: str, read: Callable[[], Iterable[Cells]], task: Task | None, positive: str | None
+    column: str,
+    read: Callable[[], Iterable[Cells]],
+    task: Task | None,
+    positive: str | None,
+    is_text: bool = False,
 ) -> Label:
+    """`is_text` says that the data's format has the label as text, whatever it looks like."""
     counts: collections.Counter[str] = collections.Counter()
     for cells in read():
         for value, count in zip(cells.to_list(), cells.counts.tolist(), strict=True):
@@ -96,15 +133,40 @@ def infer_label(
             raise ValueError(
                 f"The label {column!r} needs two classes, but it has {len(pair):,}: {shown}."
             )
-        return _binary(column, pair, positive)
+        binary = _binary(column, pair, positive)
+        usual = [value for value, _ in counts.most_common()]
+        classes = binary.encode(Cells.listed(usual)).tolist()
+        names = [usual[classes.index(number)] for number in (0, 1)]
+        return dataclasses.replace(binary, classes=_in_own_type(names, is_text))
     numbers = Cells.listed(list(counts)).numbers
     is_numeric = np.isfinite(numbers).mean() > 0.5
     has_fractions = bool((numbers[np.isfinite(numbers)] % 1).any())
     if task == "regression" or (
         task is None and is_numeric and (has_fractions or len(counts) > _INTEGER_CLASSES)
     ):
-        return _quantity(column, read)
-    return _classes(column, counts, shown, is_asked=task is not None)
+        return Quantity.fit(column, lambda: ((cells, np.ones(len(cells))) for cells in read()))
+    names = _class_names(column, counts, shown, is_asked=task is not None)
+    return Classes(column, names, _in_own_type(names, is_text))
+
+
+def classes_of(label: Label) -> list[Class]:
+    """In the order of a model's probabilities. A quantity has none."""
+    if isinstance(label, Quantity):
+        return []
+    names = label.names if isinstance(label, Classes) else [label.negative, label.positive]
+    return list(label.classes or names)
+
+
+def _in_own_type(names: list[str], is_text: bool) -> list[Class]:
+    """Booleans or numbers, if all the names are exactly how those are written."""
+    if is_text:
+        return list(names)
+    if set(names) == {"true", "false"}:
+        return [name == "true" for name in names]
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name, re.ASCII) for name in names):
+        return [int(name) for name in names]
+    numbers = Cells.listed(names).numbers.tolist()
+    return numbers if list(map(tidy_value, numbers)) == names else list(names)
 
 
 def _binary(column: str, counts: Mapping[str, int], positive: str | None) -> Binary:
@@ -124,7 +186,9 @@ def _binary(column: str, counts: Mapping[str, int], positive: str | None) -> Bin
     return Binary(column, negative=pair[1 - index], positive=pair[index])
 
 
-def _classes(column: str, counts: collections.Counter[str], shown: str, is_asked: bool) -> Classes:
+def _class_names(
+    column: str, counts: collections.Counter[str], shown: str, is_asked: bool
+) -> list[str]:
     merged = _merged(counts, str.casefold)
     if len(merged) > MAX_CLASSES:
         raise ValueError(
@@ -144,23 +208,7 @@ def _classes(column: str, counts: collections.Counter[str], shown: str, is_asked
     names = list({name.casefold(): name for name, _ in counts.most_common()[::-1]}.values())
     numbers = Cells.listed(names).numbers
     order = np.argsort(names if np.isnan(numbers).any() else numbers)
-    return Classes(column, [names[i] for i in order])
-
-
-def _quantity(column: str, read: Callable[[], Iterable[Cells]]) -> Quantity:
-    def mean(function: Callable[[Any], Any]) -> float:
-        parts = [(function(_numbers(column, cells)).sum(), len(cells)) for cells in read()]
-        return math.fsum(total for total, _ in parts) / sum(rows for _, rows in parts)
-
-    with np.errstate(over="ignore"):
-        centre = mean(np.asarray)
-        deviation = mean(lambda numbers: (numbers - centre) ** 2) ** 0.5
-    if not 0 < deviation < math.inf:
-        raise ValueError(f"The label {column!r} has a deviation of {deviation}. Rescale it.")
-    # With half a deviation as the unit, it varies about as much as logits do, and their settings
-    # fit. Rounding hides the order of the sums, which depends on how the rows lie in files.
-    digits = 4 - math.floor(math.log10(deviation))
-    return Quantity(column, round(centre, digits), round(deviation / 2, digits))
+    return [names[i] for i in order]
 
 
 def _numbers(column: str, cells: Cells) -> NDArray[np.float64]:

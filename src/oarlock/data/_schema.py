@@ -15,6 +15,7 @@ from oarlock.data._crosses import Cross
 from oarlock.data._curves import PIECES, Curve, Popularity
 from oarlock.data._declared import Declared
 from oarlock.data._labels import Label
+from oarlock.data._migration import upgraded
 from oarlock.data._views import Category, Number
 
 View: TypeAlias = Annotated[Category | Number | Declared, pydantic.Field(discriminator="kind")]
@@ -35,6 +36,9 @@ class Schema:
     spreads: list[float] | None = None
     #: How many columns the training files had, if they had no header.
     unnamed: int = 0
+    #: What the training rows say without any column: the share of each class, or the mean encoded
+    #: quantity. Format versions 1 and 2 have none.
+    constant: list[float] | None = None
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -77,6 +81,25 @@ class Schema:
             found += [(number, 1)] * view.slots if is_sequence else [(number, view.slots)]
         return [bag for bag in found if bag[1]]
 
+    @functools.cached_property
+    def crossed_views(self) -> list[list[int]]:
+        """For each cross, the views whose ids it depends on."""
+
+        def views_of(field: int) -> list[int]:
+            if field < len(self.views):
+                return [field]
+            curve = self.curves[field - len(self.views)]
+            return [curve.view] if isinstance(curve, Popularity) else []
+
+        return [[v for field, _ in own.factors for v in views_of(field)] for own in self.crosses]
+
+    def column_of(self, number: int) -> str:
+        """The column of a view, or of a curve counting on from those."""
+        own = [*self.views, *self.curves][number]
+        if isinstance(own, Popularity):
+            return self.column_of(own.view)
+        return own.column if isinstance(own, Curve) else " and ".join(own.columns)
+
     def name_of(self, number: int) -> str:
         """Of a view, or of a curve counting on from those."""
         own = [*self.views, *self.curves][number]
@@ -84,7 +107,7 @@ class Schema:
             return f"the count of {self.name_of(own.view)}"
         if isinstance(own, Category) and own.part:
             return f"the {own.part} of {own.column}"
-        return own.column if isinstance(own, Curve) else " and ".join(own.columns)
+        return self.column_of(number)
 
     def encode(self, chunk: Chunk) -> Encoded:
         """The rows of the two tables as "views" and "crosses", the "weights" of the slots that
@@ -110,11 +133,14 @@ class Schema:
         weights = [own[1] for own in found[self.singles :]]
         return ids, weights, each(lambda curve: curve.encode(chunk, ids), self.curves)
 
-    @staticmethod
-    def fields(ids: list[Any], positions: list[Any]) -> list[Any]:
+    def fields(self, ids: list[Any], positions: list[Any]) -> list[Any]:
         """What is crossed: the ids, and the curves' pieces, with missing values far past them."""
         pieces = [np.fmin(np.minimum(own, PIECES - 1), 2 * PIECES) for own in positions]
-        return ids + [own.astype(np.int32) for own in pieces]
+        serials = [
+            view.in_crosses(own) if isinstance(view, Category) and not view.slots else own
+            for view, own in zip(self.views, ids, strict=True)
+        ]
+        return serials + [own.astype(np.int32) for own in pieces]
 
     def replace(self, **changes: Any) -> "Schema":
         return dataclasses.replace(self, **changes)
@@ -126,6 +152,11 @@ class Schema:
 
 
 SCHEMA = pydantic.TypeAdapter(Schema)
+
+
+def stored_schema(values: dict[str, Any], format_version: int) -> Schema:
+    """From the JSON values in a run or an export of that version."""
+    return SCHEMA.validate_python(values if format_version >= 3 else upgraded(values))
 
 
 def _each(rows: int) -> Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]:

@@ -4,7 +4,6 @@ Each row gets a fold: `TRAINED`, `HELD`, or the number of the one member of an e
 it out. So the ensemble learns from every row, and each member is judged on rows that it never saw.
 """
 
-import re
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
@@ -13,13 +12,22 @@ from numpy.typing import NDArray
 
 from oarlock.columns._arrow import fingerprints
 from oarlock.data._cells import Cells
+from oarlock.data._times import SECONDS_PER_DAY, is_named_as_time
+from oarlock.data._uses import holds_times
 
-Split: TypeAlias = Literal["latest", "groups"]
+Split: TypeAlias = Literal["latest", "groups", "random"]
 Folds: TypeAlias = NDArray[np.int8]
 
 TRAINED, HELD = -1, -2
 _GOLDEN = (5**0.5 - 1) / 2
-_TIME_WORDS = r"time|(^|[^a-z])(date|epoch|day|hour|week|month|year|ts|dt|at)([^a-z]|$)"
+#: The latest rows are no use for validation if they are a smaller or a larger share than these,
+#: though a thousand rows are always enough.
+_FEWEST_HELD, _MOST_HELD, _PLENTY_HELD = 0.02, 0.67, 1000
+#: So large a share is held out if that makes it whole days.
+_MOST_IN_DAYS = 0.35
+_MOST_STRAYS = 0.1
+_PERIODS = 8
+_SIDES: Any = "left", "right"
 
 
 def at_random(classes: Iterable[NDArray[Any]], fraction: float, members: int, seed: int) -> Folds:
@@ -48,36 +56,93 @@ def by_groups(column: Iterable[Cells], fraction: float, members: int, seed: int)
     return np.concatenate(folds)
 
 
-def latest(name: str, column: Iterable[Cells], sample: Cells, fraction: float) -> Folds:
-    """Rows of one time stay together, and those without a time are trained on."""
-    is_date = _has_dates(sample)
+def independently(rows: int, fraction: float, members: int, seed: int) -> Folds:
+    """For copies of rows. An even spread would give each side just what the other has."""
+    spread = np.random.default_rng([seed, 2]).random(rows, np.float32)
+    spread[:2] = [1, 0][:rows]
+    return _folds(spread, fraction, members)
 
-    def times(cells: Cells) -> NDArray[np.float64]:
-        values = cells.seconds if is_date else cells.numbers
-        if cells.count(is_word := np.isnan(values) & cells.is_present):
+
+class Timeline:
+    """The times of a column, from a sample of it. Rows of one time always stay together."""
+
+    def __init__(self, name: str, sample: Cells) -> None:
+        self.name = name
+        is_all_instants = not sample.count(np.isnan(sample.seconds) & sample.is_present)
+        self._has_instants = _has_dates(sample) or (is_all_instants and holds_times(name, sample))
+        values = sample.seconds if self._has_instants else sample.numbers
+        is_word = np.isnan(values) & sample.is_present
+        if sample.count(is_word) > _MOST_STRAYS * len(sample):
             raise ValueError(
-                f"Rows cannot be ordered by {name!r}: {cells.first(is_word)[1][:40]!r} is no "
+                f"Rows cannot be ordered by {name!r}: {sample.first(is_word)[1][:40]!r} is no "
                 "number, and no date such as 2024-05-31. Correct it, or say --split groups."
             )
-        return values[cells.codes]
+        times = self.of(sample)
+        self._known = np.sort(times[~np.isnan(times)])
 
-    known = np.sort(times(sample))
-    known = known[~np.isnan(known)]
-    distinct, before = np.unique(known, return_index=True)
-    if len(distinct) < 2:
-        raise ValueError(f"Rows cannot be ordered by {name!r}: it has under two values.")
-    first = distinct[1:][np.abs(1 - before[1:] / len(known) - fraction).argmin()]
-    return np.concatenate(
-        [np.where(times(c) >= first, HELD, TRAINED).astype(np.int8) for c in column]
-    )
+    def of(self, cells: Cells) -> NDArray[np.float64]:
+        """Each row's time, or NaN."""
+        return (cells.seconds if self._has_instants else cells.numbers)[cells.codes]
+
+    @property
+    def can_be_cut(self) -> bool:
+        """It cannot if nearly all rows have one time."""
+        return bool(len(self._cuts(self._known)[0]))
+
+    def cut(self, fraction: float) -> float:
+        """The first time to hold out. It is a midnight if it can be, as use starts with a day."""
+        times, shares = self._cuts(self._days * SECONDS_PER_DAY if self._has_instants else [])
+        is_near = shares <= max(_MOST_IN_DAYS, fraction * 1.35)
+        times, shares = (
+            (times[is_near], shares[is_near]) if is_near.any() else self._cuts(self._known)
+        )
+        return float(times[np.abs(shares - fraction).argmin()])
+
+    def cut_as_in_version_2(self, fraction: float) -> float:
+        """A run of that format must resume with the rows that it held out."""
+        distinct, before = np.unique(self._known, return_index=True)
+        return float(distinct[1:][np.abs(1 - before[1:] / len(self._known) - fraction).argmin()])
+
+    def is_within_a_day(self, cut: float) -> bool:
+        return self._has_instants and cut % SECONDS_PER_DAY != 0
+
+    def folds(self, column: Iterable[Cells], cut: float) -> Folds:
+        """Rows without a time are trained on."""
+        held = [np.where(self.of(cells) >= cut, HELD, TRAINED).astype(np.int8) for cells in column]
+        return np.concatenate(held)
+
+    def recency(self, cells: Cells, cut: float) -> NDArray[np.float64]:
+        """Weights with a mean of 1 before the cut. The newest row counts twice the oldest."""
+        earlier, times = self._known[self._known < cut], self.of(cells)
+        ranks = sum(np.searchsorted(earlier, times, side) for side in _SIDES) / (2 * len(earlier))
+        return (1 + np.where(np.isnan(times), 0.5, ranks)) / 1.5
+
+    def periods(self, cells: Cells) -> NDArray[np.intp]:
+        """A number below `_PERIODS` for each row, shared by rows of one day or stretch of time."""
+        times = self.of(cells)
+        if self._has_instants and len(np.unique(self._days)) >= _PERIODS:
+            starts = np.unique(self._days) * SECONDS_PER_DAY
+        else:
+            starts = np.unique(np.quantile(self._known, np.arange(_PERIODS) / _PERIODS))
+        return np.searchsorted(starts, times, "right") % _PERIODS
+
+    @property
+    def _days(self) -> NDArray[np.float64]:
+        return self._known // SECONDS_PER_DAY
+
+    def _cuts(self, rising: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The times that leave enough rows on both sides, and the share from each of them on."""
+        distinct, before = np.unique(rising, return_index=True)
+        later = len(rising) - before
+        is_fit = later >= min(_FEWEST_HELD * len(rising), _PLENTY_HELD)
+        is_fit &= later <= _MOST_HELD * len(rising)
+        return distinct[is_fit], later[is_fit] / len(rising)
 
 
 def split_for(name: str, sample: Cells) -> Split:
     """Integers may be days as well as users, so for those the name decides."""
     numbers = sample.numbers[~np.isnan(sample.numbers)]
-    is_named = len(numbers) and re.search(
-        _TIME_WORDS, re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    )
+    is_named = len(numbers) and is_named_as_time(name)
     return "latest" if _has_dates(sample) or (numbers % 1).any() or is_named else "groups"
 
 
@@ -91,7 +156,8 @@ def as_in_version_1(labels: NDArray[np.bool_], fraction: float, seed: int) -> Fo
 
 
 def _has_dates(sample: Cells) -> bool:
-    return sample.count(~np.isnan(sample.seconds)) > sample.count(sample.is_present) / 2
+    is_date = ~np.isnan(sample.seconds) & np.isnan(sample.numbers)
+    return sample.count(is_date) > sample.count(sample.is_present) / 2
 
 
 def _folds(spread: NDArray[Any], fraction: float, members: int) -> Folds:

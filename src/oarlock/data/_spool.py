@@ -23,16 +23,23 @@ class Spool:
             self._chunks.append((slice(self.rows, self.rows + rows_in(chunk)), places))
             self.rows += rows_in(chunk)
 
+    @property
+    def columns(self) -> list[str]:
+        return list(self._chunks[0][1])
+
     def column(self, name: str) -> Iterator[tuple[slice, Cells]]:
         return ((rows, self._cells(places[name])) for rows, places in self._chunks)
+
+    def cells(self, name: str) -> Iterator[Cells]:
+        return (cells for _, cells in self.column(name))
 
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[slice, Chunk]]:
         for rows, places in self._chunks:
             yield rows, {name: self._cells(places[name]) for name in names}
 
-    def draw(self, seed: int) -> NDArray[np.int64]:
-        """Rising numbers of as many rows as are quick to work on in memory."""
-        size = min(self.rows, _SAMPLE_ROWS, _SAMPLE_CELLS // len(self._chunks[0][1]))
+    def draw(self, seed: int, columns: int | None = None) -> NDArray[np.int64]:
+        """Rising numbers of as many rows as are quick to work on in memory at this width."""
+        size = min(self.rows, _SAMPLE_ROWS, _SAMPLE_CELLS // (columns or len(self.columns)))
         return np.sort(np.random.default_rng([seed, 1]).choice(self.rows, size, replace=False))
 
     def sample(self, names: Sequence[str], chosen: NDArray[np.int64]) -> Chunk:

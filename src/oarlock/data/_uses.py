@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.data import _times
 from oarlock.data._cells import Cells
 
 Use: TypeAlias = Literal["category", "number", "both", "time", "list", "ignore"]
@@ -21,7 +22,7 @@ _FORMATTED_NUMBER = r"^-?\p{Sc}? ?\d+([,\pZ]\d{3})*([.,]\d+)?(\pZ?[%\p{Sc}]|\pZ\
 _LOCAL_DATE = r"^(\d{1,2}[./ -](\d{1,2}|\pL{3,9})[./ -]|\pL{3,9}\.? \d{1,2}, )\d{2,4}\b"
 
 
-def choose(cells: Cells, rows: int) -> tuple[Use, str]:
+def choose(name: str, cells: Cells, rows: int) -> tuple[Use, str]:
     """With a remark. The sample `cells` is drawn from `rows` rows."""
     present, is_word = cells.count(cells.is_present), np.isnan(cells.numbers) & cells.is_present
     strays, allowed = cells.count(is_word), max(_STRAY_SHARE * present, present > 2)
@@ -29,7 +30,7 @@ def choose(cells: Cells, rows: int) -> tuple[Use, str]:
         return "category", ""
     if cells.count(cells.matches(r"\|")) > _LIST_SHARE * present:
         return "list", ""
-    if strays > allowed and cells.count(np.isnan(cells.seconds) & cells.is_present) <= allowed:
+    if holds_times(name, cells):
         return "time", ""
     # Past 15 digits an integer has no exact float, and is surely an id.
     if strays > allowed or cells.matches(r"^-?\d{16,}$").any():
@@ -48,6 +49,18 @@ def choose(cells: Cells, rows: int) -> tuple[Use, str]:
         return "ignore", "a row number"
     # An integer may be an id or a quantity. With both views, training decides.
     return "both", ""
+
+
+def holds_times(name: str, cells: Cells) -> bool:
+    """Whether its cells are instants. Numbers could be ids, so for those the name decides."""
+    present, is_number = cells.count(cells.is_present), ~np.isnan(cells.numbers)
+    allowed = max(_STRAY_SHARE * present, present > 2)
+    if not present or cells.count(np.isnan(cells.seconds) & cells.is_present) > allowed:
+        return False
+    if cells.count(cells.is_present & ~is_number) > allowed:
+        return True
+    numbers = cells.numbers[is_number]
+    return _times.is_named_as_time(name) and not _times.are_dates_with_hours(numbers)
 
 
 def in_words(use: str) -> str:

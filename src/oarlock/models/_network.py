@@ -101,6 +101,10 @@ class Network(eqx.Module):
             outputs += jax.vmap(lambda tower, x: tower(x))(self.towers, factors)
         return outputs.transpose(2, 0, 1)
 
+    def shifted(self, offset: float) -> "Network":
+        """With `offset` added to every output."""
+        return eqx.tree_at(lambda own: own.bias, self, np.asarray(self.bias) + np.float32(offset))
+
     def _pooled(self, views: Array, weights: Array) -> list[Array]:
         singles, ends = self.shape.singles, np.cumsum([0, *self.shape.bags]).tolist()
         weighted = views[:, singles : singles + ends[-1]] * weights[None, :, None]

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -42,3 +43,8 @@ class Version1(eqx.Module):
             x = jax.nn.relu(x @ weight + bias[None])
         logits = linear.sum(1) + pairs + (x @ self.weights[-1])[:, 0] + self.biases[-1][0]
         return logits[:, None, None]
+
+    def shifted(self, offset: float) -> "Version1":
+        """With `offset` added to every logit."""
+        bias = np.asarray(self.biases[-1]) + np.float32(offset)
+        return eqx.tree_at(lambda own: own.biases[-1], self, bias)

@@ -21,7 +21,7 @@ from oarlock._compat import without_source_locations
 from oarlock._files import naming, replacing
 
 #: An export of one's own model has not changed since version 1, and so still says that.
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 DESCRIPTION, _WEIGHTS, _PROGRAM = "export.json", "weights.safetensors", "dense.stablehlo"
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {

@@ -9,15 +9,17 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock._checks import tell
 from oarlock._remote import Location
 from oarlock._trees import by_name
 from oarlock.data._cells import Cells, rows_in
-from oarlock.data._labels import Binary, Classes, Quantity
-from oarlock.data._schema import SCHEMA, Encoded, Schema
+from oarlock.data._labels import Class, Classes, Quantity, classes_of
+from oarlock.data._schema import SCHEMA, Encoded, Schema, stored_schema
+from oarlock.data._surprises import Surprises
 from oarlock.data._values import as_chunk
 from oarlock.models._heads import class_probabilities, probabilities
 from oarlock.serving import _format
-from oarlock.serving._batching import by_chunks
+from oarlock.serving._batching import LARGEST, by_chunks
 from oarlock.serving._design import Design, ids_of
 from oarlock.serving._format import Export, Rows
 
@@ -27,12 +29,19 @@ def _mean_of_members(network: Any, inputs: Mapping[str, Any]) -> jax.Array:
     return network(inputs).mean(1)
 
 
+@jax.jit
+def _each_member(network: Any, inputs: Mapping[str, Any]) -> jax.Array:
+    return network(inputs)
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class ReadyModel:
     schema: Schema
     _design: Design
     _tables: Mapping[str, Rows]
     _dense: Any
+    #: What has been said of rows in memory, so that a server says each thing once.
+    _said: set[tuple[str, str]] = dataclasses.field(default_factory=set, kw_only=True)
 
     @classmethod
     def build(
@@ -49,23 +58,21 @@ class ReadyModel:
     @classmethod
     def of(cls, export: Export) -> Self:
         design = Design(**export.description["model"])
-        schema = SCHEMA.validate_python(export.description["schema"])
+        schema = stored_schema(export.description["schema"], export.description["format_version"])
         tables = {name: export.table(name) for name in design.tables(schema)}
         return cls.build(schema, design, tables, export.params())
 
     @property
-    def classes(self) -> list[str]:
-        """In the order of `probabilities`. A quantity has none."""
-        label = self.schema.label
-        if isinstance(label, Binary):
-            return [label.negative, label.positive]
-        return list(label.names) if isinstance(label, Classes) else []
+    def classes(self) -> list[Class]:
+        """In the label's own type, and in the order of `probabilities`. A quantity has none."""
+        return classes_of(self.schema.label)
 
     def predict(self, rows: Any) -> NDArray[Any]:
         """Each row's probability of the positive class, its likeliest class, or its quantity.
 
         `rows` is one dict of raw values, a list of those, a dict of columns, or an Arrow, pandas
-        or Polars table. Values are read as a file's would be, and None is a missing one.
+        or Polars table. Values are read as a file's would be, and None is a missing one. New or
+        unreadable values are reported as a file's are, once for each column.
         """
         return self._predictions(self._outputs_for(rows))
 
@@ -81,14 +88,20 @@ class ReadyModel:
     def _predictions(self, outputs: NDArray[Any]) -> NDArray[Any]:
         label = self.schema.label
         if isinstance(label, Classes):
-            return np.array(label.names)[outputs.argmax(1)]
+            return np.array(self.classes)[outputs.argmax(1)]
         return (label.decode if isinstance(label, Quantity) else probabilities)(outputs[:, 0])
 
     def _outputs_for(self, rows: Any) -> NDArray[Any]:
         chunk = as_chunk(rows, self.schema.columns, self.schema.list_columns)
         if not rows_in(chunk):
             return np.zeros((0, self.schema.label.outputs))
-        return self._outputs(self.schema.encode(chunk))
+        encoded, surprises = self.schema.encode(chunk), Surprises(self.schema)
+        surprises.add(chunk, encoded)
+        for subject, text in surprises.notes_by_subject():
+            if subject not in self._said:
+                self._said.add(subject)
+                tell(text)
+        return self._outputs(encoded)
 
     def _outputs(self, encoded: Encoded, smallest_batch: int = 1) -> NDArray[Any]:
         def run(rows: NDArray[np.intp]) -> jax.Array:
@@ -97,6 +110,14 @@ class ReadyModel:
         outputs = by_chunks(run, len(encoded["positions"]), smallest_batch)
         # Dropping negatives raised the odds by the inverse of the share that was kept.
         return outputs + math.log(self._design.negative_rate)
+
+    def _member_outputs(self, encoded: Encoded) -> NDArray[Any]:
+        """Of shape [rows, members, outputs], and for the rows as the training data had them."""
+
+        def run(rows: NDArray[np.intp]) -> jax.Array:
+            return _each_member(self._dense, self._inputs(encoded, rows))
+
+        return by_chunks(run, len(encoded["positions"]), LARGEST)
 
     def _inputs(self, encoded: Encoded, rows: NDArray[np.intp]) -> dict[str, Any]:
         own = {name: values[rows] for name, values in encoded.items()}

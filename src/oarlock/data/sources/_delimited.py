@@ -55,7 +55,8 @@ class Delimited(Source):
         self._name_columns(self._dialect.first_row if self.has_header else self._numbered(expected))
 
     def arrays(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        return ({n: cells.by_row() for n, cells in own.items()} for own in self.chunks(names))
+        chunks = self._tidy_chunks(names)
+        return ({name: cells.by_row() for name, cells in chunk.items()} for chunk in chunks)
 
     def blank_rows(self, first: int, arrays: Sequence[Any]) -> NDArray[np.bool_]:
         is_blank = np.all([pc.is_null(array) for array in arrays], 0)

@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from oarlock._files import replacing
 from oarlock._remote import uploading
+from oarlock.columns._arrow import is_text
 from oarlock.data._cells import NUMBER
 from oarlock.data.sources._open import format_of
 
@@ -35,7 +36,7 @@ def writing(name: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]
 
 def _inert(values: Any) -> list[Any]:
     """A spreadsheet takes text that starts with an apostrophe for text, never for a formula."""
-    if not pa.types.is_floating(values.type):
+    if is_text(values):
         marked = pc.replace_substring_regex(values, r"^([\t\r\n]|\s*[-=+@])", r"'\1")
         values = pc.if_else(pc.match_substring_regex(values, NUMBER), values, marked)
     return values.to_pylist()

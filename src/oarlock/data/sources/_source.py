@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from oarlock._checks import suggest
 from oarlock.data._cells import TEXT, Cells, Chunk, in_parallel
-from oarlock.data._spelling import as_cells, tidy, tidy_name
+from oarlock.data._spelling import as_cells, canonical_numbers, tidy, tidy_name
 
 MAX_COLUMNS = 1000
 #: For a line, a record or a cell.
@@ -68,7 +68,16 @@ class Source(abc.ABC):
         return self._positions[tidy_name(name).casefold()][0]
 
     def chunks(self, names: Sequence[str], as_written: Sequence[str] = ()) -> Iterator[Chunk]:
-        """The named columns' tidy text, in order; and under "=NAME", the text of `as_written`."""
+        """The named columns' canonical text, in order; and under "=NAME", `as_written`'s own."""
+        for chunk in self._tidy_chunks(names, as_written):
+            spelled = in_parallel(canonical_numbers, [chunk[name].array for name in names])
+            for name, values in zip(names, spelled, strict=True):
+                chunk[name] = Cells(values, chunk[name].codes)
+            yield chunk
+
+    def _tidy_chunks(
+        self, names: Sequence[str], as_written: Sequence[str] = ()
+    ) -> Iterator[dict[str, Cells]]:
         wanted, positions, size = self._plan([*names, *as_written])
         for rows, arrays in self._read(positions, size):
             written = dict(zip(positions, in_parallel(as_cells, arrays), strict=True))
@@ -83,6 +92,10 @@ class Source(abc.ABC):
         for rows, arrays in self._read_stored(positions, size):
             stored = dict(zip(positions, arrays, strict=True))
             yield {n: stored[wanted[n]] if n in wanted else pa.nulls(rows) for n in names}
+
+    def holds_text(self, name: str) -> bool:
+        """Whether the format says that a column is text, even where it looks like numbers."""
+        return False
 
     def blank_rows(self, first: int, arrays: Sequence[Any]) -> NDArray[np.bool_]:
         """Which rows of `arrays`, from row `first` of the table, are a spreadsheet's leftovers."""
@@ -104,12 +117,13 @@ class Source(abc.ABC):
     def _plan(self, names: Sequence[str]) -> tuple[dict[str, int], list[int], int]:
         """Each name's position, the positions to read, and how many rows at a time."""
         wanted = {
-            name: self._positions[self.find(name).casefold()][1]
-            for name in names
-            if name in self or not self.is_sparse
+            name: self._position(name) for name in names if name in self or not self.is_sparse
         }
         positions = sorted(set(wanted.values()))
         return wanted, positions, min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(positions), 1))
+
+    def _position(self, name: str) -> int:
+        return self._positions[self.find(name).casefold()][1]
 
     def _name_columns(self, header: Sequence[str | None]) -> None:
         """One without a name, such as the row numbers that pandas writes, is left out."""

@@ -1,5 +1,6 @@
 """TFRecord files of tf.train.Example."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import pyarrow as pa
 from google.protobuf.message import DecodeError
 
 from oarlock._protos import masked, messages
-from oarlock.data._cells import TEXT
+from oarlock.data._cells import SEPARATOR
 from oarlock.data.sources._records import Records
 from oarlock.data.sources._source import MAX_BYTES, ColumnError
 
@@ -60,10 +61,21 @@ class TfRecord(Records):
 
     def _array(self, key: str, values: list[Any]) -> Any:
         lists, kind = self._lists(key, values)
-        if kind != "bytes":
-            return pa.array(lists, pa.large_list(_TYPES[kind]))
-        texts = [[value.decode(errors="backslashreplace") for value in own] for own in lists]
-        return pa.array(texts, pa.large_list(TEXT))
+        # A record stores a single text as a list too, and that text may spell a list of its own.
+        has_separator = kind == "bytes" and SEPARATOR.encode() in b"".join(itertools.chain(*lists))
+        if has_separator and key not in self._list_keys:
+            return pa.array([own[0] if own else None for own in lists], _TYPES[kind])
+        return pa.array(lists, pa.large_list(_TYPES[kind]))
+
+    @functools.cached_property
+    def _list_keys(self) -> set[str]:
+        """The features of which some record has several texts."""
+        return {
+            key
+            for _, record in self._records()
+            for key, feature in record.items()
+            if len(feature.bytes.value) > 1
+        }
 
     def _stored_array(self, key: str, values: list[Any]) -> Any:
         lists, kind = self._lists(key, values)

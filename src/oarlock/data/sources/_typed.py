@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from oarlock.data._spelling import is_readable
-from oarlock.data._values import as_array
+from oarlock.data._values import as_array, readable_array
 from oarlock.data.sources._source import Source
 
 
@@ -31,6 +31,9 @@ class Parquet(Source):
             for batch in file.iter_batches(size, columns=[field.name for field in fields]):
                 batch.validate(full=True)
                 yield len(batch), [batch[field.name] for field in fields]
+
+    def holds_text(self, name: str) -> bool:
+        return _is_text(self._schema[self._position(name)].type)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -66,17 +69,29 @@ class Frame(Source):
                 digest.update(repr(value).encode())
         return digest.hexdigest()
 
-    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
-        return self._read(positions, size, joins_lists=False)
+    def holds_text(self, name: str) -> bool:
+        key = self._keys[self._position(name)]
+        return _is_text(as_array(key, self._table[key]).type)
 
-    def _read(
-        self, positions: list[int], size: int, joins_lists: bool = True
+    def _read(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        return self._converted(readable_array, positions, size)
+
+    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        return self._converted(as_array, positions, size)
+
+    def _converted(
+        self, convert: Callable[[str, Any], Any], positions: list[int], size: int
     ) -> Iterator[tuple[int, Sequence[Any]]]:
         keys = [self._keys[position] for position in positions]
-        arrays = [as_array(key, self._table[key], joins_lists) for key in keys]
+        arrays = [convert(key, self._table[key]) for key in keys]
         for key, array in zip(keys, arrays, strict=True):
             if not is_readable(array.type):
                 raise self._refuse_nested(key, array.type)
         for start in range(0, len(arrays[0]), size):
             parts = [array[start : start + size] for array in arrays]
             yield len(parts[0]), parts
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.string_view())

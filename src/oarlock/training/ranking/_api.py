@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._checks import printable
+from oarlock._checks import tell
 from oarlock.data._examples import rows_of
 from oarlock.serving._ready import ReadyModel
 from oarlock.training._hooks import Hook
@@ -26,14 +24,14 @@ from oarlock.training.ranking._run import RunFolder
 class Model(ReadyModel):
     """A trained model. Where it takes rows, it also takes the names of files."""
 
-    #: The record of the best validation.
+    #: What `oarlock train --json` prints: the figures on held-out rows, and any warnings.
     validation: dict[str, Any]
 
     def evaluate(
         self, data: Any, *, weight: str | None = None, group_by: str | None = None
     ) -> dict[str, Any]:
         """What `oarlock evaluate --json` prints."""
-        return _scoring.evaluate(self, data, weight, group_by, _note)
+        return _scoring.evaluate(self, data, weight, group_by, tell)
 
     def export(self, out: str | os.PathLike[str], *, int8: bool = False) -> None:
         """For `oarlock.serving.load`, and for the commands."""
@@ -43,9 +41,9 @@ class Model(ReadyModel):
         names = rows if isinstance(rows, list | tuple) and rows else [rows]
         if not all(isinstance(name, str | os.PathLike) for name in names):
             return super()._outputs_for(rows)
-        with _scoring.opened_for(self, names, _note) as sources:
+        with _scoring.opened_for(self, names, tell) as sources:
             chunks = (chunk for *_, chunk in rows_of(sources, self.schema.columns))
-            return np.concatenate([own for _, own in _scoring.scored(self, chunks, _note)])
+            return np.concatenate([own for _, own in _scoring.scored(self, chunks, tell)])
 
 
 def fit(
@@ -68,27 +66,23 @@ def fit(
         ignore: Columns to leave out.
         settings: Any of the config file's keys, such as `model="dcnv2"` or `weight="cost"`.
     """
-    asked = Config.of(config, ignore, label=label, **settings)
+    asked = Config.of(config, ignore, validation is not None, label=label, **settings)
     if out is None and jax.process_count() > 1:
         raise ValueError("With several processes, give `out` a folder that all of them reach.")
     mesh = jax.sharding.Mesh(jax.devices()[: None if jax.process_count() > 1 else 1], "devices")
     with contextlib.ExitStack() as stack:
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
         best = _fit.fit(data, validation, folder, asked, mesh, "10m", _Quiet())
-        model = RunFolder(folder).model(_note)
+        model = RunFolder(folder).model(tell)
     return Model(**vars(model), validation=best)
 
 
 class _Quiet:
     def note(self, text: str) -> None:
-        _note(text)
+        tell(text)
 
     def started(self, job: Any, trainer: Any) -> list[Hook]:
         return []
 
-
-def _note(text: str) -> None:
-    if text.startswith("Warning: "):
-        warnings.warn(text.removeprefix("Warning: "), stacklevel=2)
-    else:
-        print(printable(text), file=sys.stderr)
+    def started_final(self, stage: Any, trainer: Any) -> list[Hook]:
+        return []

@@ -16,7 +16,7 @@ from oarlock.data._split import Split
 from oarlock.data._uses import Use
 
 #: Of the config, and of the run folder that holds it.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: What version 1 had no setting for.
 _IMPLIED_BY_VERSION_1 = {"task": "binary", "model": "deepfm", "members": 1}
 
@@ -27,6 +27,7 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
     task: Task | None = None
     positive: str | None = None
     weight: str | None = None
+    weight_is_count: bool | None = None
     negative_rate: Annotated[float, Field(gt=0, le=1)] | None = None
     init_from: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -52,11 +53,8 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
 
     @classmethod
     def load(cls, path: Location) -> Self:
-        try:
-            values = tomllib.loads(read(path).decode("utf-8-sig"))
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise ValueError(f"{path} is not UTF-8 TOML: {error}.") from None
-        check_format_version(path, version := values.pop("format_version", 2), FORMAT_VERSION)
+        values = _read(path)
+        version = values.pop("format_version")
         config = cls._checked((_IMPLIED_BY_VERSION_1 if version == 1 else {}) | values, f"{path}: ")
 
         def beside_config(own: Declaration) -> dict[str, Any]:
@@ -66,9 +64,16 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
         return config.replace(features=features)
 
     @classmethod
-    def of(cls, path: Location | None, ignore: Any = (), **settings: Any) -> Self:
-        """The file's settings, if there is one, overridden by those given."""
+    def of(
+        cls, path: Location | None, ignore: Any = (), has_validation: bool = False, **settings: Any
+    ) -> Self:
+        """The file's settings, if there is one, overridden by those given.
+
+        `has_validation` says that files to validate on are given, which override the file's split.
+        """
         config = cls.load(path) if path else cls()
+        if has_validation or settings.get("split_by") or settings.get("split") == "random":
+            config = config.without("split_by", "split")
         ignored = dict.fromkeys([ignore] if isinstance(ignore, str) else ignore or (), "ignore")
         settings["columns"] = config.columns | dict(settings.get("columns") or {}) | ignored
         if parent := settings.get("init_from"):
@@ -81,6 +86,10 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
         """A copy with those of `changes` that are not None."""
         given = {name: value for name, value in changes.items() if value is not None}
         return self._checked(self.model_dump(exclude_unset=True) | given, "")
+
+    def without(self, *names: str) -> Self:
+        """A copy in which these settings are to be worked out."""
+        return self._checked(self.model_dump(exclude_unset=True, exclude=set(names)), "")
 
     def filled(self, **defaults: Any) -> Self:
         """A copy in which `defaults` stand for the settings that are None."""
@@ -102,3 +111,17 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             else:
                 message = f"{name} is {first['input']!r:.200}. {first['msg']}."
             raise ValueError(where + message) from None
+
+
+def version_of(path: Location) -> int:
+    """Of a config file, and so of the run folder that holds it."""
+    return _read(path)["format_version"]
+
+
+def _read(path: Location) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(read(path).decode("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not UTF-8 TOML: {error}.") from None
+    check_format_version(path, values.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    return values

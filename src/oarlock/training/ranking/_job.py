@@ -1,202 +1,284 @@
-"""Everything that is decided before the first step."""
+"""Everything that is decided before the first step.
+
+A run has up to two stages. The first trains on some rows and is validated on the others, which
+gives the run's figures. If that has left rows untrained, a final stage updates its best model with
+those, in the way that a retrain updates yesterday's model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from oarlock.data import _analysis, _inference, _split
-from oarlock.data._cells import Cells
+from oarlock.data import _growth, _inference
+from oarlock.data._cells import Chunk
 from oarlock.data._database import out_of_core
-from oarlock.data._examples import labelled
+from oarlock.data._drift import make_unknown, unknown_shares
 from oarlock.data._inference import Decision
-from oarlock.data._labels import Binary, Label, Quantity, infer_label
-from oarlock.data._schema import Schema
+from oarlock.data._labels import Binary
+from oarlock.data._schema import Encoded, Schema
 from oarlock.data._shelf import Shelf
-from oarlock.data._spelling import tidy_name
-from oarlock.data._split import HELD, TRAINED, Folds
+from oarlock.data._split import HELD, TRAINED
 from oarlock.data._spool import Spool
 from oarlock.data.sources import Source
-from oarlock.parallel._messages import first_of
 from oarlock.training.ranking import _defaults
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._examples import Examples, encode
+from oarlock.training.ranking._config import FORMAT_VERSION, Config
+from oarlock.training.ranking._evidence import Evidence, Notes
+from oarlock.training.ranking._examples import Examples, Part, encode
+from oarlock.training.ranking._first_schema import days_of, first_schema
+from oarlock.training.ranking._holdout import Kind
+from oarlock.training.ranking._measures import LabelTotals
+from oarlock.training.ranking._parent import Parent
+from oarlock.training.ranking._ranker import Ranker
+from oarlock.training.ranking._rows import Rows, read_rows
 
 Note = Callable[[str], None]
 
 
+class Fitted(NamedTuple):
+    """What a stage stores besides its settings and weights. Older formats have no evidence."""
+
+    schema: Schema
+    evidence: Evidence | None
+
+
+class Stored(NamedTuple):
+    """What a run that resumes has decided already."""
+
+    version: int
+    first: Fitted
+    final: Fitted | None
+    is_finished: bool
+
+
 @dataclass(frozen=True)
-class Job:
+class Stage:
     config: Config
     schema: Schema
-    decisions: list[Decision]
     examples: Examples
+    #: With this stage's rows in it.
+    evidence: Evidence | None
+    #: Whether it starts from a model and its evidence.
+    is_update: bool
+
+    def ranker(self, first_step: int = 0) -> Ranker:
+        notes = self.evidence.notes if self.evidence else Notes(0)
+        rows = self.examples.training.rows
+        return Ranker(self.schema, self.config, rows, first_step, notes.drift, self.is_update)
 
 
 @dataclass(frozen=True)
-class _Names:
-    """The columns to read, as the files spell them."""
+class Job:
+    first: Stage
+    final: Stage | None
+    decisions: list[Decision]
+    held_out: Kind
+    #: What the validation rows' figures stand beside. It has not been fitted to those rows.
+    constant: list[float] | None
+    #: Whether the labels look broken beside the previous model's predictions.
+    has_odd_labels: bool = False
 
-    config: Config
-    #: Those whose use is to be fitted.
-    uses: dict[str, Any]
-    inputs: list[str]
-    #: With the reason.
-    left_out: dict[str, str]
+
+@dataclass
+class _Plan:
+    """The first stage, before its rows are encoded."""
+
+    schema: Schema
+    decisions: list[Decision]
+    #: Of the rows before this stage's, in the new schema's tables. None if it is stored.
+    past: Evidence | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    validation: Spool | None = None
+    has_odd_labels: bool = False
 
 
 @contextlib.contextmanager
 def planned(
     sources: Sequence[Source],
-    held_sources: Sequence[Source],
+    validation: Sequence[Source],
     config: Config,
     note: Note,
-    known: Schema | None = None,
-    grow: bool = False,
+    stored: Stored | None = None,
+    parent: Parent | None = None,
 ) -> Iterator[Job]:
-    """A `known` schema is used as it is, or if it may `grow`, with today's new values too."""
-    with contextlib.closing(Shelf()) as kept:
+    """Reads and encodes the rows, which stay on disk for the length of the block.
+
+    Args:
+        stored: For a run that resumes.
+        parent: The model that a retrain starts from, for as long as it is needed.
+    """
+    known = stored.first.schema if stored else parent.model.schema if parent else None
+    version = stored.version if stored else FORMAT_VERSION
+    with contextlib.closing(Shelf()) as shelf:
         with contextlib.closing(Shelf()) as passing:
-            names = _names(sources, config, known)
-            config = names.config
-            assert config.label is not None
-            extra = [config.split_by] if config.split_by else []
-            rows = labelled(sources, [*names.inputs, *extra], config.label, config.weight, note)
-            spool = Spool(rows, passing)
-            label = known.label if known else _label(spool, config)
-            config = _defaults.before_split(config, spool.rows, label.outputs)
-            is_version_1 = known is not None and known.spreads is None
-            config, folds = _folds(spool, label, config, bool(held_sources), is_version_1)
-            schema, decisions = _schema(spool, folds, label, config, names, note, known, grow)
-            if not known and not sources[0].has_header:
-                schema = schema.replace(unnamed=len(sources[0].columns))
-            held = None
-            if held_sources:
-                rows = labelled(held_sources, schema.columns, label.column, config.weight, note)
-                held = Spool(rows, passing)
-            examples = encode(schema, config, spool, folds, held, kept, note)
-        config = _defaults.after_split(config, examples.training.rows, is_version_1).replace(
-            task=label.task,
-            positive=label.positive if isinstance(label, Binary) else None,
-            columns={d.column: d.use for d in decisions if d.use != "declared"},
-        )
-        yield Job(config, schema, decisions, examples)
+            rows = read_rows(sources, validation, config, known, version, passing, note)
+            if stored:
+                plan = _resumed(rows, stored.first.schema)
+            elif parent:
+                plan = _retrained(rows, parent, note)
+            else:
+                plan = _fresh(rows, sources[0], note)
+            first = _first_stage(rows, plan, stored, parent, shelf, note)
+            final = None
+            is_pending = first.evidence is not None and not (stored and stored.is_finished)
+            if is_pending and (rows.holdout.folds == HELD).any():
+                final = _final_stage(rows, first, stored.final if stored else None, shelf, note)
+        constant = parent.constant_for(first.config) if parent else first.schema.constant
+        yield Job(first, final, plan.decisions, rows.holdout.kind, constant, plan.has_odd_labels)
 
 
-def _names(sources: Sequence[Source], config: Config, known: Schema | None) -> _Names:
-    def find(name: str) -> str:
-        return next((source for source in sources if name in source), sources[0]).find(name)
-
-    if config.label is None:
-        raise ValueError("Name the column to predict with --label.")
-    label = known.label.column if known else find(config.label)
-    weight, split_by = (name and find(name) for name in (config.weight, config.split_by))
-    config = config.replace(label=label, weight=weight, split_by=split_by)
-    if label in (weight, split_by):
-        raise ValueError(f"{label!r} is the label, so it cannot also weigh or split the rows.")
-    # By folded name over all files, so that a column which some file lacks is an error.
-    everywhere = {name.casefold(): name for source in sources[::-1] for name in source.columns}
-    others = [name for _, name in sorted(everywhere.items()) if name.casefold() != label.casefold()]
-    if known:
-        used = {name.casefold() for name in known.columns}
-        left_out = {name: "not in the model" for name in others if name.casefold() not in used}
-        return _Names(config, {}, known.columns, left_out)
-    asked = {find(column): use for column, use in config.columns.items()}
-    declared = [find(name) for own in config.features or () for name in own.columns]
-    if label in [*asked, *declared]:
-        raise ValueError(f"{label!r} is the label, so it cannot also be a column of the model.")
-    left_out = {name: "as asked" for name, use in asked.items() if use == "ignore"}
-    left_out |= {weight: "the weight"} if weight and asked.get(weight, "ignore") == "ignore" else {}
-    uses = {
-        name: asked.get(name)
-        for name in others
-        if name not in left_out and (name in asked or name not in declared)
-    }
-    return _Names(config, uses, list(dict.fromkeys([*uses, *declared])), left_out)
+def _fresh(rows: Rows, source: Source, note: Note) -> _Plan:
+    schema, decisions, drift, usual, validation = first_schema(rows, note)
+    if not source.has_header:
+        schema = schema.replace(unnamed=len(source.columns))
+    notes = {"drift": drift, "usual": usual}
+    return _Plan(schema, decisions + _left_out(rows), None, notes, validation)
 
 
-def _label(spool: Spool, config: Config) -> Label:
-    column: Any = config.label
-    label = infer_label(column, lambda: _whole(spool, column), config.task, config.positive)
-    if config.negative_rate is not None and not isinstance(label, Binary):
-        raise ValueError(f"--negative-rate is for two classes, and {column!r} is {label.task}.")
-    return label
+def _resumed(rows: Rows, schema: Schema) -> _Plan:
+    decisions = _inference.described(schema, schema, rows.config.columns)
+    validation = rows.read_validation(schema.columns) if rows.read_validation else None
+    return _Plan(schema, decisions + _left_out(rows), validation=validation)
 
 
-def _folds(
-    spool: Spool, label: Label, config: Any, has_own_files: bool, is_version_1: bool
-) -> tuple[Config, Folds]:
-    name, sizes = config.split_by, (config.validation_fraction, config.members, config.seed)
-    if config.split and not name:
-        raise ValueError("--split needs a column. Name it with --split-by.")
-    if has_own_files:
-        if name:
-            raise ValueError("Give --eval or --split-by, not both: each picks the validation rows.")
-        return config, np.full(spool.rows, TRAINED, np.int8)
-    if name:
-        sample = spool.sample([name], spool.draw(config.seed))[name]
-        config = config.filled(split=_split.split_for(name, sample))
-        if config.split == "latest":
-            folds = _split.latest(name, _whole(spool, name), sample, config.validation_fraction)
-        else:
-            folds = _split.by_groups(_whole(spool, name), *sizes)
-        if folds.min() == folds.max():
-            raise ValueError(
-                f"{name!r} has too few groups to hold some out. Pass --eval, or split by another."
-            )
-        return config, folds
-    labels = map(label.encode, _whole(spool, label.column))
-    if is_version_1:
-        return config, _split.as_in_version_1(np.concatenate(list(labels)) > 0, sizes[0], sizes[2])
-    classes = (own.astype(int) * (not isinstance(label, Quantity)) for own in labels)
-    return config, _split.at_random(classes, *sizes)
-
-
-def _schema(
-    spool: Spool,
-    folds: Folds,
-    label: Label,
-    config: Any,
-    names: _Names,
-    note: Note,
-    known: Schema | None,
-    grow: bool,
-) -> tuple[Schema, list[Decision]]:
-    left_out = [Decision(name, "ignore", why) for name, why in names.left_out.items()]
-    if known and not grow:
-        return known, _inference.described(known, known, config.columns) + left_out
-
-    def read(name: str) -> Iterator[Cells]:
-        return (cells[folds[rows] != HELD] for rows, cells in spool.column(name))
-
-    chosen = spool.draw(config.seed)
-    sample = spool.sample([label.column, *names.inputs], chosen[folds[chosen] != HELD])
-    with out_of_core() as connection:
-        rows, limits = int((folds != HELD).sum()), (config.min_count, config.max_values)
-        training = _inference.Training(read, rows, sample, connection, *limits)
-        if known:
-            schema = _inference.grown(known, training)
-            return schema, _inference.described(schema, known, config.columns) + left_out
-        spelled = {name.casefold(): name for name in names.inputs}
-        declared = [
-            own.whole(lambda n: spelled[tidy_name(n).casefold()]) for own in config.features or ()
-        ]
-        schema, decisions = _inference.infer(training, label, names.uses, declared)
-    # Sums of floats may differ in their last bits between two kinds of CPU.
-    findings = _analysis.Findings(
-        *first_of(lambda: _analysis.analyse(schema, sample, config.crosses))
+def _retrained(rows: Rows, parent: Parent, note: Note) -> _Plan:
+    old, evidence, is_trained = parent.model.schema, parent.evidence, rows.holdout.folds != HELD
+    usual, has_odd_labels = parent.check(rows.sample, rows.config, note)
+    schema, waiting = _grown(rows, old, evidence, is_trained, note)
+    trained = rows.sample.where(rows.sample.folds != HELD).cells
+    drift = evidence.notes.drift.updated(
+        unknown_shares(old, old.encode(trained)), unknown_shares(schema, schema.encode(trained))
     )
-    for column in (decision.column for decision in decisions if decision.is_row_id):
-        note(f"Warning: {column!r} looks like a row id, so it is left out.")
-    for name in findings.giveaways:
-        note(
-            f"Warning: {name!r} all but gives the label away. If it is not known when a "
-            "prediction is made, leave it out with --ignore."
+    return _Plan(
+        schema,
+        _inference.described(schema, old, rows.config.columns) + _left_out(rows),
+        evidence.carried(_growth.row_sources(old, schema), int(is_trained.sum())),
+        {"drift": drift, "usual": usual, "waiting": waiting},
+        rows.read_validation(schema.columns) if rows.read_validation else None,
+        has_odd_labels,
+    )
+
+
+def _first_stage(
+    rows: Rows, plan: _Plan, stored: Stored | None, parent: Parent | None, shelf: Shelf, note: Note
+) -> Stage:
+    schema, holdout, config = plan.schema, rows.holdout, rows.config
+    is_old = stored is not None and stored.version < FORMAT_VERSION
+    is_update = config.init_from is not None and not is_old
+
+    def parts() -> Iterator[Part]:
+        for part in rows.parts(schema.columns, np.ones(rows.spool.rows, bool)):
+            yield part if is_update else part._replace(recency=holdout.recency(part.chunk))
+        if plan.validation:
+            yield from rows.parts_of_files(plan.validation)
+
+    def for_validation(chunk: Chunk, encoded: Encoded) -> None:
+        is_new = days_of(schema, config.split_by)[None].repeat(len(encoded["fold"]), 0)
+        if parent:
+            encoded["previous"], was_unknown = parent.score(chunk, encoded["fold"], config)
+            is_new |= was_unknown
+        if holdout.shares_a_day:
+            # Tomorrow, the day and today's share of the other values will be new again.
+            make_unknown(schema, encoded, is_new)
+
+    judged = plan.validation.rows if plan.validation else int((holdout.folds != TRAINED).sum())
+    sizes = rows.spool.rows, judged
+    examples = encode(schema, parts(), sizes, config.seed, shelf, note, for_validation)
+    _check_enough(rows, examples)
+    count = examples.training.rows
+    if stored:
+        evidence = stored.first.evidence
+    elif parent and plan.past:
+        evidence = _evidence(plan.past, examples, plan.notes)
+        schema = schema.replace(
+            constant=_mean(parent.constant_for(config), plan.past, examples.trained)
         )
-    return _analysis.completed(schema, sample, findings), decisions + left_out
+    else:
+        notes = Notes(count, **plan.notes)
+        evidence = Evidence(examples.counter.result(notes.drift), notes)
+        schema = schema.replace(constant=examples.unjudged.best_constant())
+    if parent and evidence:
+        config = _defaults.for_update(config, count, parent.penalty / evidence.notes.rows)
+    else:
+        config = _defaults.after_split(config, count, schema.spreads is None)
+    config = config.replace(
+        task=schema.label.task,
+        positive=schema.label.positive if isinstance(schema.label, Binary) else None,
+        columns={own.column: own.use for own in plan.decisions if own.use != "declared"},
+    )
+    return Stage(config, schema, examples, evidence, is_update)
 
 
-def _whole(spool: Spool, name: str) -> Iterator[Cells]:
-    return (cells for _, cells in spool.column(name))
+def _final_stage(
+    rows: Rows, first: Stage, stored: Fitted | None, shelf: Shelf, note: Note
+) -> Stage:
+    before, is_held, config = first.evidence, rows.holdout.folds == HELD, rows.config
+    assert before is not None and first.config.l2 is not None
+    count, waiting = int(is_held.sum()), before.notes.waiting
+    if stored:
+        schema = stored.schema
+    else:
+        schema, waiting = _grown(rows, first.schema, before, is_held, note)
+    parts = (
+        part._replace(folds=np.full_like(part.folds, TRAINED))
+        for part in rows.parts(schema.columns, is_held)
+    )
+    # What is odd about these rows has been said when they were encoded for validation.
+    examples = encode(schema, parts, (count, 0), config.seed, shelf, lambda text: None)
+    past = before.carried(_growth.row_sources(first.schema, schema), count)
+    evidence = _evidence(past, examples, {"waiting": waiting})
+    schema = schema.replace(constant=_mean(first.schema.constant, past, examples.trained))
+    l2 = first.config.l2 * before.notes.rows / evidence.notes.rows
+    config = _defaults.for_update(
+        first.config.without("batch_size", "epochs", "patience", "l2"), count, l2
+    )
+    # The first stage's batches may be as large as the devices can take.
+    assert config.batch_size is not None and first.config.batch_size is not None
+    config = config.replace(batch_size=min(config.batch_size, first.config.batch_size))
+    return Stage(config, schema, examples, stored.evidence if stored else evidence, is_update=True)
+
+
+def _grown(
+    rows: Rows, schema: Schema, evidence: Evidence, is_chosen: NDArray[np.bool_], note: Note
+) -> _growth.Grown:
+    chunks = (part.chunk for part in rows.parts(schema.columns, is_chosen))
+    with out_of_core() as connection:
+        training = rows.training(is_chosen, connection)
+        return _growth.grown(
+            schema, evidence.counts, evidence.notes.waiting, training, chunks, note
+        )
+
+
+def _evidence(past: Evidence, examples: Examples, notes: dict[str, Any]) -> Evidence:
+    drift = notes.get("drift", past.notes.drift)
+    return past.plus(examples.counter.result(drift), examples.trained.weight, **notes)
+
+
+def _mean(constant: list[float] | None, past: Evidence, today: LabelTotals) -> list[float]:
+    """The constant for the past's rows and today's together."""
+    both = [constant or today.best_constant(), today.best_constant()]
+    return [float(f"{own:.6g}") for own in np.average(both, 0, [past.notes.rows, today.weight])]
+
+
+def _left_out(rows: Rows) -> list[Decision]:
+    return [Decision(name, "ignore", why) for name, why in rows.names.left_out.items()]
+
+
+def _check_enough(rows: Rows, examples: Examples) -> None:
+    """A retrain may have a single class, as the model has seen the other before."""
+    needs_both = isinstance(rows.label, Binary) and rows.config.init_from is None
+    for role, totals in (("training", examples.trained), ("validation", examples.validated)):
+        if totals.weight and (totals.sums.all() or not needs_both):
+            continue
+        if rows.holdout.kind == "random" and not rows.config.weight_is_count:
+            raise ValueError(
+                "One of the label's classes has a single row, so none can be held out for "
+                "validation. Add rows, or pass --eval."
+            )
+        raise ValueError(
+            f"The label {rows.label.column!r} has only one class, or none, in the {role} rows "
+            "that have a weight. Add rows, or pick other ones to validate on."
+        )

@@ -78,7 +78,7 @@ def _of_data(data: Sequence[str], config: Config, note: Callable[[str], None]) -
             note(f"Taking {label!r}, which has two values, for the label. See --label.")
             config = config.replace(label=label)
         with planned(sources, [], config, note) as job:
-            ranker = Ranker(job.schema, job.config, job.examples.training.rows)
+            ranker = job.first.ranker()
     return Described(ranker.features(), ranker.traffic())
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,17 +14,17 @@ from jax.sharding import Mesh
 
 from oarlock._trees import name_of
 from oarlock.cost import Traffic
-from oarlock.data._labels import Binary, Classes
+from oarlock.data._drift import Drift
+from oarlock.data._labels import Binary, Quantity
 from oarlock.data._piles import Batches, Piles
 from oarlock.data._schema import Schema
-from oarlock.data._split import HELD
 from oarlock.data._views import UNKNOWN
 from oarlock.embedding import Embedding, Feature, Table
 from oarlock.models._heads import losses
 from oarlock.optim import Adagrad
 from oarlock.serving._design import CROSSES, VIEWS, Design, ids_of
 from oarlock.training._trainer import Trainer
-from oarlock.training.ranking._measures import Measures
+from oarlock.training.ranking._measures import Measures, mean_of_judges
 
 #: How often the weights that read the vectors would shrink by e in an epoch at the full rate.
 _DECAYS_PER_EPOCH = 1.0
@@ -41,29 +41,41 @@ class Ranker:
     #: A resolved `Config`.
     config: Any
     rows: int
-    #: Where the optimizers' counts start, if their state is another run's.
+    #: Where the optimizers' counts start, in a retrain of format version 2.
     first_step: int = 0
+    drift: Drift = dataclasses.field(default_factory=Drift)
+    #: Whether it starts from a model, whose evidence then takes the place of the penalties.
+    is_update: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
         return -(-self.rows // self.config.batch_size)
 
-    def trainer(self, shares: Any, mesh: Mesh, **options: Any) -> Trainer:
-        logs = np.log(np.maximum(shares, 0.1 / self.rows))
-        label = self.schema.label
-        base = logs[1] - logs[0] if isinstance(label, Binary) else logs * isinstance(label, Classes)
+    def trainer(self, mesh: Mesh, constant: list[float] | None = None, **options: Any) -> Trainer:
+        """`constant` is what the validation figures stand beside."""
         # First, as it checks that the job fits.
         embedding = self.embedding(mesh)
         return Trainer(
             self._loss,
-            jax.jit(self._network)(np.uint32(self.config.seed), np.float32(base)),
+            jax.jit(self._network)(np.uint32(self.config.seed), np.float32(self._initial_bias())),
             self._optimizer,
             embedding=embedding,
             seed=self.config.seed,
-            metrics=functools.partial(Measures, label),
+            metrics=functools.partial(Measures, self.schema.label, constant),
             steps_per_loop="0.5s",
             **options,
         )
+
+    def accumulator_for(self, precision: Any, learning_rate: float) -> Any:
+        """Adagrad's start for weights that all epochs together move by gradient / `precision`.
+
+        That gradient is of the sum of the rows' losses, while a step takes the mean over a batch
+        and the members, at a rate that falls to 0.
+        """
+        steps = self.config.epochs * self.steps_per_epoch
+        rates = self.config.epochs * learning_rate * (steps + 1) / (2 * steps)
+        terms = self.rows / self.steps_per_epoch * self.config.members
+        return np.square(precision * np.float32(rates / terms))
 
     def embedding(self, mesh: Mesh) -> Embedding:
         return Embedding(self.features(), mesh, traffic=self.traffic())
@@ -74,7 +86,7 @@ class Ranker:
         optimizer = Adagrad(
             self._falling(config.table_learning_rate),
             initial_accumulator_value=(0.1 / config.batch_size / config.members) ** 2,
-            l2=config.l2 / config.members,
+            l2=0 if self.is_update else config.l2 / config.members,
         )
         initializer = jax.nn.initializers.normal(0.01)
         return {
@@ -89,22 +101,40 @@ class Ranker:
             batch_size=self.config.batch_size, vectors_per_example=ids, dense=self._dense_step
         )
 
+    def epochs(self, piles: Piles) -> Callable[[int], Batches]:
+        """The batches to train on in each epoch."""
+        return lambda epoch: self.batches(piles, self.config.batch_size, (self.config.seed, epoch))
+
     def batches(self, piles: Piles, size: int, seed: Sequence[int] = ()) -> Batches:
         """With a `seed` they are for training: shuffled, and with some ids hidden."""
         rate, singles = self.config.unknown_rate if seed else 0, self.schema.singles
 
         def finish(records: Any, position: int) -> dict[str, Any]:
-            batch = {name: np.ascontiguousarray(records[name]) for name in records.dtype.names}
+            batch = {name: np.array(records[name], order="C") for name in records.dtype.names}
             if rate:
                 # This trains the unknown rows, and keeps the model from leaning on any one column.
                 rng = np.random.default_rng([*seed, position + 1])
                 is_hidden = rng.random((len(records), singles), np.float32) < rate
                 unknown = (self.schema.first_rows[:singles] + UNKNOWN).astype(np.int32)
                 np.copyto(batch[VIEWS][:, :singles], unknown, where=is_hidden)
+            if seed and self.drift != Drift():
+                rng = np.random.default_rng([*seed, 5, position])
+                self.drift.hide(self.schema, batch, rng)
+                # An update's rows all lie at the end of a trend, which is where they belong.
+                if not self.is_update:
+                    self.drift.blur(batch, rng)
             ids = ids_of(batch)
             return {k: v for k, v in batch.items() if k not in (VIEWS, CROSSES)} | {"ids": ids}
 
         return Batches(piles, size, finish, seed)
+
+    def _initial_bias(self) -> Any:
+        """The outputs of the constant. A quantity is encoded about its mean."""
+        label, shares = self.schema.label, self.schema.constant
+        if shares is None or isinstance(label, Quantity):
+            return 0.0
+        logs = np.log(np.maximum(shares, 0.1 / self.rows))
+        return logs[1] - logs[0] if isinstance(label, Binary) else logs
 
     def _network(self, seed: Array, base: Array) -> Any:
         # Apart from the trainer's own keys, whose first word is 0.
@@ -113,17 +143,22 @@ class Ranker:
 
     def _loss(self, network: Any, batch: dict[str, Any], key: Array | None) -> Any:
         outputs, labels, weights = network(batch), batch["label"], batch["weight"]
-        task, folds = self.schema.label.task, batch["fold"][:, None]
-        is_held_out = folds == jnp.arange(outputs.shape[1])[None]
+        task, folds = self.schema.label.task, batch["fold"]
         if key is not None:
+            is_held_out = folds[:, None] == jnp.arange(outputs.shape[1])[None]
             return weights * (losses(task, outputs, labels[:, None]) * ~is_held_out).mean(1)
-        judges = (is_held_out | (folds == HELD))[..., None]
-        outputs = (outputs * judges).sum(1) / judges.sum(1)
-        return weights * losses(task, outputs, labels), (outputs, labels, weights)
+        outputs = mean_of_judges(outputs, folds)
+        own = losses(task, outputs, labels)
+        if "previous" not in batch:
+            return weights * own, (outputs, labels, weights)
+        gains = losses(task, batch["previous"], labels) - own
+        return weights * own, (outputs, labels, weights, batch["previous"], gains)
 
     @functools.cached_property
     def _optimizer(self) -> Any:
         config, rate = self.config, self.config.dense_learning_rate
+        if self.is_update:
+            return Adagrad(self._falling(rate))
         if self.schema.spreads is None:
             return optax.adam(rate)
 
@@ -140,7 +175,7 @@ class Ranker:
 
     def _falling(self, rate: float) -> Any:
         """In a line to nothing at the last step, which averages the noise of the steps away."""
-        if self.schema.spreads is None:
+        if self.schema.spreads is None and not self.is_update:
             return rate
         steps = self.config.epochs * self.steps_per_epoch
         return optax.linear_schedule(rate, 0, steps, self.first_step)

@@ -1,27 +1,50 @@
-"""What `oarlock train` adds to a trainer's folder: its settings, its schema, and its inputs."""
+"""What `oarlock train` adds to a trainer's folder, and where in it the kept model is."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import pydantic
 import tomli_w
 
+from oarlock import _remote
 from oarlock._checks import difference
 from oarlock._remote import join
-from oarlock.data._schema import SCHEMA, Schema
+from oarlock.data._schema import SCHEMA, Schema, stored_schema
 from oarlock.data.sources import Source
 from oarlock.embedding._stored import settled_weights, stored_name
+from oarlock.parallel._messages import first_of
 from oarlock.serving._format import Rows
 from oarlock.serving._ready import ReadyModel
 from oarlock.training._folder import LOCK, Folder
 from oarlock.training.checkpoints import Checkpoint
-from oarlock.training.ranking._config import Config
+from oarlock.training.ranking._config import FORMAT_VERSION, Config, version_of
+from oarlock.training.ranking._evidence import Evidence
 from oarlock.training.ranking._ranker import design_of
 
+Note = Callable[[str], None]
+Part = Literal["final", "previous"]
+
+#: The folders within a run that have a model: the best one after it has learned from the held-out
+#: rows, and a copy of the one that a retrain started from.
+FINAL: Part = "final"
+PREVIOUS: Part = "previous"
 _CONFIG, _SCHEMA, _INPUTS = "config.toml", "schema.json", "inputs.json"
+_EVIDENCE, _OUTCOME = "evidence.npz", "outcome.json"
 _ELSEWHERE = "To go on from its model, add --init-from {0} and choose another --out."
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a run has ended."""
+
+    #: The folder with the kept model. None stands for the run's own best checkpoint.
+    part: Part | None
+    #: What `oarlock train --json` prints.
+    result: dict[str, Any]
 
 
 def describe_inputs(
@@ -38,22 +61,51 @@ class RunFolder(Folder):
     def has_run(self) -> bool:
         return self.names() >= {_CONFIG, _INPUTS}
 
+    def has_config(self) -> bool:
+        return _CONFIG in self.names()
+
+    def is_finished(self) -> bool:
+        """A run of format version 1 or 2 does not say so."""
+        return _OUTCOME in self.names()
+
+    def part(self, name: Part) -> "RunFolder":
+        return RunFolder(join(self.location, name))
+
     def check_unused(self) -> None:
-        """It may hold what `create` had written when it was cut off."""
+        """It may hold what a start had written when it was cut off."""
         names = self.names()
         whole = {name for name in names if not re.match(r"\.\d+\.", name)}
-        is_ours = LOCK in names and whole <= {LOCK, _SCHEMA, _INPUTS}
+        is_ours = LOCK in names and whole <= {LOCK, _SCHEMA, _INPUTS, _EVIDENCE, PREVIOUS}
         if self.path.is_file() or (names and not is_ours):
             raise ValueError(
                 f"{self.location} already exists and is not an empty folder. "
                 "Choose another --out, or remove it yourself."
             )
 
-    def create(self, config: Config, schema: Schema, inputs: dict[str, Any]) -> None:
+    def begin(self, inputs: dict[str, Any]) -> None:
+        """The folder counts as a run once it has also been described."""
         self.check_unused()
+        if PREVIOUS in self.names():
+            _remote.remove(self.part(PREVIOUS).location)
         self.write(_INPUTS, json.dumps(inputs).encode())
+
+    def describe(self, config: Config, schema: Schema, evidence: Evidence) -> None:
+        """Writes what gives the folder's checkpoints their meaning."""
         self.write(_SCHEMA, SCHEMA.dump_json(schema))
-        self.write(_CONFIG, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+        self.write(_EVIDENCE, evidence.to_bytes())
+        settings = config.model_dump(exclude_none=True)
+        self.write(_CONFIG, tomli_w.dumps(settings).encode())
+
+    def copy_model(self, step: int, target: "RunFolder") -> None:
+        """Copies one checkpoint with its description, in whichever format they have."""
+        _remote.copy_folder(self.checkpoints.at(step), target.checkpoints.at(step))
+        for name in sorted(self.names() & {_SCHEMA, _EVIDENCE, _CONFIG}):
+            target.write(name, self.read(name))
+
+    def finish(self, outcome: Outcome) -> None:
+        self.write(_OUTCOME, json.dumps(dataclasses.asdict(outcome)).encode())
+        if outcome.part != PREVIOUS and PREVIOUS in self.names():
+            _remote.remove(self.part(PREVIOUS).location)
 
     def check_same(self, inputs: dict[str, Any]) -> None:
         """Refuse to resume with other settings or other data."""
@@ -64,6 +116,9 @@ class RunFolder(Folder):
             k: resolved[k] if v in (None, before.get(k)) else v for k, v in inputs["asked"].items()
         }
         now["format_version"] = resolved["format_version"]
+        if resolved["split"] is None and now["split"] == "random":
+            # Format version 2 has no name for its default.
+            now["split"] = None
         inferred = {k: v for k, v in resolved["columns"].items() if k not in before["columns"]}
         if change := difference(resolved, now | {"columns": inferred | now["columns"]}):
             raise ValueError(f"{self.location} was trained with {change}. {way_out}")
@@ -81,18 +136,54 @@ class RunFolder(Folder):
                     )
 
     def config(self) -> Config:
-        if _CONFIG not in self.names():
-            raise ValueError(f"{self.location} is no run folder: it has no {_CONFIG}.")
-        return Config.load(join(self.location, _CONFIG))
+        return Config.load(self._config_path())
+
+    def version(self) -> int:
+        return version_of(self._config_path())
 
     def schema(self) -> Schema:
-        return self._parsed(_SCHEMA, SCHEMA.validate_json)
+        version = self.version()
+        return self._parsed(_SCHEMA, lambda data: stored_schema(json.loads(data), version))
 
     def inputs(self) -> dict[str, Any]:
         return self._parsed(_INPUTS, json.loads)
 
-    def model(self, note: Callable[[str], None]) -> ReadyModel:
-        """From the best checkpoint, without the optimizers' state."""
+    def outcome(self) -> Outcome:
+        return self._parsed(_OUTCOME, pydantic.TypeAdapter(Outcome).validate_json)
+
+    def evidence(self, note: Note) -> Evidence:
+        """Of the rows behind the folder's own checkpoints."""
+        if self.version() == FORMAT_VERSION:
+            return self._parsed(_EVIDENCE, Evidence.from_bytes)
+        schema, batch_size = self.schema(), self.config().batch_size or 1
+        return self.checkpoints.load(
+            "best", lambda checkpoint: Evidence.estimated(schema, batch_size, checkpoint), note
+        )
+
+    def kept(self, note: Note) -> "RunFolder":
+        """The folder whose best checkpoint is the model that the run stands for."""
+        names = first_of(lambda: sorted(self.names()))
+        if _OUTCOME not in names:
+            if PREVIOUS not in names:
+                return self
+            note(f"Warning: {self.location} has not finished, so its previous model is used.")
+            return self.part(PREVIOUS)
+        part = self.outcome().part
+        if part is not None and not self.part(part).has_config():
+            raise self._damaged(f"its folder {part} is missing")
+        return self if part is None else self.part(part)
+
+    def model(self, note: Note) -> ReadyModel:
+        return self.kept(note).best_model(note)
+
+    def best_step(self) -> int:
+        def step_of(checkpoint: Checkpoint) -> int:
+            return int(Path(checkpoint.path).name)
+
+        return self.checkpoints.load("best", step_of, lambda text: None)
+
+    def best_model(self, note: Note) -> ReadyModel:
+        """From the folder's own best checkpoint, without the optimizers' state."""
         design, schema = design_of(self.config()), self.schema()
         wanted = "params/", *(stored_name(name, "") for name in design.tables(schema))
 
@@ -107,10 +198,15 @@ class RunFolder(Folder):
         except ValueError as error:
             raise self._damaged(str(error)) from None
 
+    def _config_path(self) -> _remote.Location:
+        if not self.has_config():
+            raise ValueError(f"{self.location} is no run folder: it has no {_CONFIG}.")
+        return join(self.location, _CONFIG)
+
     def _parsed(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         try:
             return parse(self.read(name))
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
             raise self._damaged(f"{name} is missing, cut off or changed") from None
 
     def _damaged(self, cause: str) -> ValueError:

@@ -14,7 +14,9 @@ from oarlock.columns._arrow import fingerprints
 from oarlock.data._cells import TEXT, Chunk
 from oarlock.data._examples import labelled, rows_of
 from oarlock.data._labels import Binary, Classes
+from oarlock.data._lists import as_text
 from oarlock.data._surprises import Surprises
+from oarlock.data._weights import Weights
 from oarlock.data.sources import Expected, Source, check_destination, opened, writing
 from oarlock.models._heads import class_probabilities
 from oarlock.serving import load
@@ -22,8 +24,7 @@ from oarlock.serving._batching import LARGEST
 from oarlock.serving._format import DESCRIPTION
 from oarlock.serving._ready import ReadyModel
 from oarlock.training._ranks import Auc
-from oarlock.training.ranking._examples import weights_of
-from oarlock.training.ranking._measures import Measures
+from oarlock.training.ranking._measures import Measures, against_constant, with_negatives_scaled
 from oarlock.training.ranking._run import RunFolder
 
 Note = Callable[[str], None]
@@ -40,7 +41,10 @@ def model_at(path: _remote.Location, note: Note) -> ReadyModel:
 def evaluate(
     model: ReadyModel, data: Any, weight: str | None, group_by: str | None, note: Note
 ) -> dict[str, Any]:
-    label, measures, by_group, rows = model.schema.label, Measures(model.schema.label), Auc(), 0
+    label, by_group, rows = model.schema.label, Auc(), 0
+    # The stored constant is for the training rows as given, and predictions are for the full log.
+    constant = with_negatives_scaled(model.schema.constant, 1 / model._design.negative_rate)
+    measures = Measures(label, constant)
     if group_by and not isinstance(label, Binary):
         raise ValueError(f"--group-by gives an AUC, which is for two classes, not {label.task}.")
     with opened_for(model, data, note) as sources:
@@ -51,7 +55,7 @@ def evaluate(
         for chunk, outputs in scored(
             model, labelled(sources, columns, label.column, weight, note), note
         ):
-            labels, weights = label.encode(chunk[label.column]), weights_of(chunk, weight)
+            labels, weights = label.encode(chunk[label.column]), Weights(weight).of(chunk)
             measures.update(outputs, labels, weights)
             rows += len(labels)
             if group_by:
@@ -66,17 +70,24 @@ def evaluate(
             f"The label {label.column!r} has only one class in the rows to evaluate, and AUC "
             "needs both."
         )
-    return metrics | (
-        dict(zip(("group_auc", "groups"), by_group.result(), strict=True)) if group_by else {}
-    )
+    if group_by:
+        metrics["group_auc"], metrics["groups"] = by_group.result()
+        metrics["constant_group_auc"] = 0.5
+    if worse := against_constant(metrics):
+        note(worse)
+    return metrics
 
 
 def predict(model: ReadyModel, data: Any, out: str, keep: Sequence[str], note: Note) -> int:
     """Write a line for each row, in order. Returns how many."""
     check_destination(out)
-    is_class = isinstance(model.schema.label, Classes)
-    own = {"prediction": TEXT if is_class else pa.float64()}
-    own |= {f"probability_{name}": pa.float64() for name in model.classes if is_class}
+    label = model.schema.label
+    is_class, own = isinstance(label, Classes), {"prediction": pa.float64()}
+    if isinstance(label, Classes):
+        own["prediction"] = (
+            TEXT if isinstance(model.classes[0], str) else pa.array(model.classes).type
+        )
+        own |= {f"probability_{name}": pa.float64() for name in label.names}
     with opened_for(model, data, note) as sources:
         keep = list(dict.fromkeys(map(sources[0].find, keep)))
         if taken := [name for name in keep if name.casefold() in map(str.casefold, own)]:
@@ -87,7 +98,7 @@ def predict(model: ReadyModel, data: Any, out: str, keep: Sequence[str], note: N
         chunks = (chunk for *_, chunk in rows_of(sources, model.schema.columns, keep))
         with writing(out, schema) as write:
             for chunk, outputs in scored(model, chunks, note):
-                columns = [chunk[f"={name}"].by_row() for name in keep]
+                columns = [as_text(chunk[f"={name}"]).by_row() for name in keep]
                 columns.append(model._predictions(outputs))
                 columns += list(class_probabilities(outputs).T) if is_class else []
                 write(pa.table(columns, schema=schema))

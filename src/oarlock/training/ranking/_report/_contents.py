@@ -35,6 +35,9 @@ class Contents:
             )
         self.is_ready_model = folder.has_run()
         self.config = self._part(self.is_ready_model, folder.config)
+        self.outcome = self._part(folder.is_finished(), folder.outcome)
+        #: Whether the run's format says when it has finished.
+        self.has_outcomes = self.config is not None and folder.version() >= 3
         self.findings = self._part(FINDINGS in self.names, lambda: Findings.of(folder))
         self.columns = (
             self.findings.columns if self.findings else self._part(self.config, self._columns)

@@ -8,6 +8,7 @@ from oarlock._checks import printable
 from oarlock.report._charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.report._html import Content, section, tag
 from oarlock.report._numbers import format_amount, format_seconds
+from oarlock.training.ranking._measures import CONSTANT, GAIN, PREVIOUS
 from oarlock.training.ranking._report._history import Record
 
 NOT_METRICS = "split", "step", "epoch", "rows", "skipped_steps", "rows_per_s"
@@ -31,6 +32,8 @@ def curves(
 ) -> Content:
     found = dict.fromkeys(name for own in records.values() for record in own for name in record)
     metrics = [name for name in found if name not in NOT_METRICS]
+    if is_ready_model:
+        metrics = [name for name in metrics if not name.startswith((CONSTANT, PREVIOUS, GAIN))]
     if is_ready_model and "log_loss" in metrics:
         # The first is the loss again, and the other says little of a class.
         metrics = [name for name in metrics if name not in ("log_loss", "rmse")]

@@ -13,7 +13,7 @@ from oarlock.parallel._messages import gather
 from oarlock.serving._batching import LARGEST
 from oarlock.training._trainer import Trainer
 from oarlock.training.ranking._job import Job
-from oarlock.training.ranking._measures import Measures
+from oarlock.training.ranking._measures import CONSTANT, Measures
 from oarlock.training.ranking._ranker import Ranker
 from oarlock.training.ranking._report import _curves
 from oarlock.training.ranking._report._columns import Columns, Records
@@ -27,7 +27,7 @@ _FEWEST_ROWS_OF_A_COLUMN = 256
 
 def measure(job: Job, ranker: Ranker, trainer: Trainer, step: int) -> Findings:
     """Of the trainer's state, which is that of `step`. All processes call this together."""
-    examples, label, columns = job.examples, job.schema.label, Columns(job.schema)
+    examples, label, columns = job.first.examples, ranker.schema.label, Columns(ranker.schema)
     # Training rows are dealt into their piles at random, so one pile is a fair sample.
     training = _sample(examples.training, [0])
     sample = _sample(examples.validation, range(len(examples.validation.sizes)))
@@ -40,7 +40,8 @@ def measure(job: Job, ranker: Ranker, trainer: Trainer, step: int) -> Findings:
 
     def metrics(outputs: Any) -> dict[str, float]:
         (measures := Measures(label)).update(outputs, few["label"], few["weight"])
-        return {name: value for name, value in measures.result().items() if value is not None}
+        own = {k: v for k, v in measures.result().items() if not k.startswith(CONSTANT)}
+        return {name: value for name, value in own.items() if value is not None}
 
     before, others = metrics(outputs[: len(few)]), np.roll(few, 1)
     shuffled = scorer.outputs(columns.swapped(name, few, others) for name in columns.names)

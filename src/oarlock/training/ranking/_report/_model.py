@@ -1,6 +1,7 @@
 """The sections on a ready model and its columns."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from oarlock._checks import printable
 from oarlock.data._uses import in_words
@@ -8,6 +9,7 @@ from oarlock.report._charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.report._html import Content, section, tag
 from oarlock.report._numbers import format_share
 from oarlock.report._tables import Figure, Name, table
+from oarlock.training.ranking._measures import CONSTANT, PREVIOUS
 from oarlock.training.ranking._report._contents import Contents
 from oarlock.training.ranking._report._findings import Column, Findings
 from oarlock.training.ranking._report._learning import title_of
@@ -26,6 +28,25 @@ _COMPARED = {
     "multiclass": ("log_loss", "accuracy"),
     "regression": ("rmse",),
 }
+
+
+def figures(record: dict[str, Any]) -> Content:
+    """The kept model's validation figures, beside those of the predictors that it has to beat."""
+    names = ["auc", "log_loss", "accuracy"] if "log_loss" in record else ["rmse"]
+    metrics = [name for name in names if name in record]
+    rows: list[list[Name | Figure]] = []
+    for title, prefix in ("Kept model", ""), ("Previous model", PREVIOUS), ("Constant", CONSTANT):
+        values = [record.get(prefix + name) for name in metrics]
+        if any(value is not None for value in values):
+            shown = (Figure("" if own is None else f"{own:#.4g}", own) for own in values)
+            rows.append([Name(title), *shown])
+    if len(rows) < 2:
+        return None
+    note = (
+        f"On the same {record['rows']:,} rows, whose labels none of them was fitted to. The "
+        "constant predicts the training rows' mean for every row."
+    )
+    return section("Validation", table(["", *map(title_of, metrics)], rows), note=note)
 
 
 def sections(run: Contents) -> Iterator[Content]:
@@ -95,7 +116,7 @@ def _importance(findings: Findings, metrics: tuple[str, ...]) -> Content:
 
 
 def _columns(columns: list[Column]) -> Content:
-    def figures(own: Column) -> Iterator[Figure]:
+    def shares(own: Column) -> Iterator[Figure]:
         rates = own.training, own.validation
         for share in [r.missing for r in rates] + [r.unknown for r in rates]:
             absent = "" if own.use == "ignore" else "not known"
@@ -106,7 +127,7 @@ def _columns(columns: list[Column]) -> Content:
             Name(printable(own.name)),
             Name(in_words(own.use)),
             Name(printable(own.detail)),
-            *figures(own),
+            *shares(own),
         ]
         for own in columns
     ]

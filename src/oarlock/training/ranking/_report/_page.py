@@ -21,6 +21,7 @@ from oarlock.report._tables import Figure, Name, table
 from oarlock.training.ranking._report import _learning, _model
 from oarlock.training.ranking._report._contents import Contents
 from oarlock.training.ranking._report._history import Start
+from oarlock.training.ranking._run import FINAL, PREVIOUS, Outcome
 
 _HEADLINES = {
     "binary": ("auc", "log_loss"),
@@ -36,7 +37,9 @@ def page_of(run: Contents) -> bytes:
         printable(run.location),
         tiles(_headlines(run)),
         tag("p", printable(" ".join(_summary(run))), id="summary"),
+        [tag("p", f"Warning: {printable(text)}", class_="left-out") for text in _warnings(run)],
         [tag("p", f"Left out: {printable(note)}", class_="left-out") for note in run.notes],
+        _model.figures(_kept_figures(run)) if run.is_ready_model else None,
         _learning.curves(run.records, run.progress.get("best"), run.is_ready_model),
         _model.sections(run) if run.is_ready_model else None,
         _tables(run),
@@ -48,8 +51,16 @@ def page_of(run: Contents) -> bytes:
     )
 
 
+def _kept_figures(run: Contents) -> dict[str, Any]:
+    return run.outcome.result if run.outcome else run.progress.get("best") or {}
+
+
+def _warnings(run: Contents) -> list[str]:
+    return run.outcome.result.get("warnings", []) if run.outcome else []
+
+
 def _headlines(run: Contents) -> dict[str, str]:
-    best, steps = run.progress.get("best") or {}, run.records.get("train", [])
+    best, steps = _kept_figures(run), run.records.get("train", [])
     names = _HEADLINES.get(getattr(run.config, "task", "")) or [
         name for name in best if name not in _learning.NOT_METRICS
     ]
@@ -73,7 +84,7 @@ def _summary(run: Contents) -> Iterator[str]:
         yield f"The {config.model} model predicts {config.label!r}{positive}."
     if findings:
         yield f"It trained on {findings.training_rows:,} rows."
-    if config and not _has_ended(config, progress):
+    if config and not (run.outcome if run.has_outcomes else _has_ended(config, progress)):
         yield "The run has not finished: it is under way, or the same command resumes it."
     if best := progress.get("best"):
         yield (
@@ -82,10 +93,24 @@ def _summary(run: Contents) -> Iterator[str]:
         )
     if findings and findings.overlap:
         yield "Each of those rows is judged by the one member that did not train on it."
+    if run.outcome:
+        yield from _ending(run.outcome)
     if not progress:
         yield "There is no checkpoint."
     elif not best or best["step"] != progress["step"]:
         yield f"The last checkpoint is of step {progress['step']:,}."
+
+
+def _ending(outcome: Outcome) -> Iterator[str]:
+    if outcome.result.get("held_out") == "latest":
+        yield f"Those rows are the latest by {outcome.result['split_by']!r}."
+    if outcome.part == FINAL:
+        yield "The kept model has then learned from them too."
+    if outcome.part == PREVIOUS:
+        yield (
+            "The previous model was kept. The headline figures are its own, and the charts are of "
+            "the retrained model that was turned down."
+        )
 
 
 def _has_ended(config: Any, progress: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ def write_page(folder: RunFolder, out: str | None, note: Note) -> _remote.Locati
 
 
 class Reporting(Hook):
-    """Follows a training run, so that `finish` can write its page."""
+    """Follows a training run, so that it can measure the best model and write the page."""
 
     def __init__(self, job: Job, ranker: Ranker, folder: RunFolder, note: Note) -> None:
         self._job, self._ranker, self._folder, self._note = job, ranker, folder, note
@@ -53,23 +53,26 @@ class Reporting(Hook):
                     jax.device_put(model, shardings, may_alias=False)
                 )
 
-    def finish(self, trainer: Trainer) -> None:
+    def measure(self, trainer: Trainer) -> None:
         """All processes call this, once the model is saved. `trainer` is of no use afterwards."""
-        folder, note = self._folder, self._note
         # The model matters more than its page, so nothing that goes wrong here fails the run.
         try:
             # On a channel of its own, a process that fails does not leave the others waiting.
             with Channel("report").used(), _link.watched(trainer.step, resumable=True):
                 findings = self._new_findings(trainer)
             if findings is not None and not jax.process_index():
-                folder.write(FINDINGS, findings.model_dump_json().encode())
+                self._folder.write(FINDINGS, findings.model_dump_json().encode())
         except Exception as error:
-            note(f"Warning: the model is saved, but not measured for its report. {_cause(error)}")
+            cause = _cause(error)
+            self._note(f"Warning: the model is saved, but not measured for its report. {cause}")
+        self._best = None
+
+    def write(self) -> None:
         try:
             if not jax.process_index():
-                note(f"Wrote {write_page(folder, None, note)}.")
+                self._note(f"Wrote {write_page(self._folder, None, self._note)}.")
         except Exception as error:
-            note(f"Warning: the model is saved, but its report is not. {_cause(error)}")
+            self._note(f"Warning: the model is saved, but its report is not. {_cause(error)}")
 
     def _new_findings(self, trainer: Trainer) -> Findings | None:
         assert trainer.best is not None
