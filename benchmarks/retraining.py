@@ -13,7 +13,9 @@ No setting is given but the label.
 """
 
 import argparse
+import contextlib
 import datetime
+import io
 import itertools
 import shutil
 import tempfile
@@ -73,12 +75,14 @@ def follow(label: str, parts: list[pa.Table], folder: Path, seed: int) -> list[d
     records = []
     for number in range(1, len(parts) - 1):
         previous, out = folder / str(number - 1), folder / str(number)
-        chain = ol.fit(parts[number], init_from=str(previous), out=out, seed=seed)
+        chain = ol.fit(parts[number], init_from=previous, out=out, seed=seed)
         shutil.rmtree(previous)
         scratch = ol.fit(pa.concat_tables(parts[: number + 1]), label, seed=seed)
         record = {"rows": len(parts[number + 1]), "kept": chain.validation["kept"]}
         for way, model in zip(WAYS, (stale, chain, scratch), strict=True):
-            scores = model.evaluate(parts[number + 1])
+            # Every period has new ids, which is no news here.
+            with contextlib.redirect_stderr(io.StringIO()):
+                scores = model.evaluate(parts[number + 1])
             record[way] = {
                 "log_loss": scores["log_loss"],
                 "auc": scores["auc"],

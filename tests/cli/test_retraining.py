@@ -1,5 +1,6 @@
 """`--init-from`: a day's rows update yesterday's model."""
 
+import dataclasses
 import json
 import shutil
 
@@ -10,8 +11,10 @@ import pyarrow.csv
 import pytest
 
 import oarlock as ol
+from oarlock.serving._format import Rows
+from oarlock.training.ranking._prior import _rescaled
 from oarlock.training.ranking._run import RunFolder
-from tests.cli.clicks import ITEM_PULLS, dated_clicks, logits_of
+from tests.cli.clicks import ITEM_PULLS, USER_PULLS, dated_clicks, logits_of
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +131,7 @@ def test_the_commonest_values_have_the_rows_at_the_limit(tmp_path):
     ol.fit(table(old), "y", model="linear", max_values=5, out=tmp_path / "old")
     new = {"e": 3, "f": 200, "g": 2, "h": 100, "i": 3, "j": 2}
     with pytest.warns(UserWarning) as caught:
-        model = ol.fit(table(new), init_from=str(tmp_path / "old"))
+        model = ol.fit(table(new), init_from=tmp_path / "old")
     assert sorted(model.schema.views[0].values) == ["a", "b", "c", "f", "h"]
     limit = "limit of 5 values (max_values), so the commonest have the rows. 2 of 6 new values"
     assert any(limit in str(warning.message) for warning in caught)
@@ -159,6 +162,26 @@ def test_new_combinations_get_rows_and_choices_carry_over(tmp_path):
         assert model.validation["held_out"] == ("latest" if len(days) > 1 else "random")
         assert RunFolder(tmp_path / str(day)).config().batch_size == 100
     assert model.evaluate(table(4000, range(40, 60), [13]))["auc"] > 0.85
+
+
+# The first model has too few rows to beat a constant for sure.
+@pytest.mark.filterwarnings("ignore:the model is worse than a constant")
+def test_a_small_start_does_not_hold_a_large_day_back(tmp_path):
+    def table(rows, days):
+        own = dated_clicks(rows, days, users=range(100), items=range(20))
+        return own.append_column("price", [np.random.default_rng(0).random(rows)])
+
+    small, later = ol.fit(table(100, [0]), "clicked", out=tmp_path / "0"), table(10_000, [2])
+    model = ol.fit(table(30_000, [1]), init_from=tmp_path / "0")
+    users, items = ([int(own[1:]) for own in later[name].to_pylist()] for name in ("user", "item"))
+    logits = (USER_PULLS[users] + ITEM_PULLS[items]) * np.where(later["clicked"], 1, -1)
+    assert model.evaluate(later)["log_loss"] < np.logaddexp(0, -logits).mean() + 0.005
+
+    # Wider spreads change the weights' units, and no prediction.
+    wider = small.schema.replace(spreads=[0.9] * len(small.schema.spreads))
+    network, views = _rescaled(small._dense, small._tables["views"].values, small._design, wider)
+    same = dataclasses.replace(small, schema=wider, _dense=network, _tables={"views": Rows(views)})
+    np.testing.assert_allclose(same.predict(later), small.predict(later), atol=1e-6)
 
 
 def test_settings_that_shape_the_weights_cannot_change(oarlock, yesterday, tmp_path):

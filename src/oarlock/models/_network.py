@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from numpy.typing import NDArray
 
 from oarlock.models._towers import TOWERS
 
@@ -50,6 +51,21 @@ class Shape:
     def width(self) -> int:
         return self.dim + self.outputs
 
+    def scales(self) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32]]:
+        """The factors on each field's vector, on its linear weight, and on each cross's weight."""
+        scales = np.array(self.spreads, np.float32) * np.float32(math.sqrt(PENALTY))
+        linear, crossed = scales[: self.fields], scales[self.fields :]
+        least = _CURVE_SCALE if self.model == "fm" else _LEAST_SCALE
+        of_vectors = np.clip(linear / 2, least, _MOST_SCALE)
+        of_vectors[self.fields - self.curves :] = _CURVE_SCALE
+        return of_vectors, linear, crossed
+
+    def scales_by_column(self) -> NDArray[np.float32]:
+        """For each field, the factor on each column of its table rows."""
+        of_vectors, linear, _ = self.scales()
+        of_member = np.repeat(np.c_[of_vectors, linear], [self.dim, self.outputs], 1)
+        return np.tile(of_member, self.members)
+
 
 def _drawn(key: Array, deviations: Any) -> Any:
     """In one draw, since a CPU takes half a second to compile each."""
@@ -86,18 +102,13 @@ class Network(eqx.Module):
         parts = self._pooled(views, inputs["weights"].T)
         # [members, fields, width, batch]
         fields = jnp.concatenate([*parts, self._along(inputs["positions"].T)], 1)
-        scales = np.array(shape.spreads, np.float32) * np.float32(math.sqrt(PENALTY))
-        own, crossed = scales[: shape.fields], scales[shape.fields :]
-        outputs = (fields[:, :, shape.dim :] * own[None, :, None, None]).sum(1) + self.bias[
-            ..., None
-        ]
+        of_vectors, linear, crossed = shape.scales()
+        outputs = (fields[:, :, shape.dim :] * linear[None, :, None, None]).sum(1)
+        outputs += self.bias[..., None]
         if len(crossed):
             outputs += (vectors["crosses"] * crossed[None, :, None]).sum(1).T.reshape(outputs.shape)
         if self.towers is not None:
-            least = _CURVE_SCALE if shape.model == "fm" else _LEAST_SCALE
-            factor = np.clip(own / 2, least, _MOST_SCALE)
-            factor[shape.fields - shape.curves :] = _CURVE_SCALE
-            factors = fields[:, :, : shape.dim] * factor[None, :, None, None]
+            factors = fields[:, :, : shape.dim] * of_vectors[None, :, None, None]
             outputs += jax.vmap(lambda tower, x: tower(x))(self.towers, factors)
         return outputs.transpose(2, 0, 1)
 

@@ -34,8 +34,12 @@ class Design:
     def network(self, key: Array, schema: Schema, base: Any = 0.0) -> Network | Version1:
         if schema.spreads is None:
             return Version1(key, len(schema.views), self.dim, self.hidden, base)
+        return Network(key, self.shape(schema), base)
+
+    def shape(self, schema: Schema) -> Shape:
+        assert schema.spreads is not None
         spreads, views = schema.spreads, len(schema.views)
-        shape = Shape(
+        return Shape(
             self.name,
             self._dim,
             tuple(self.hidden),
@@ -47,7 +51,6 @@ class Design:
             PIECES,
             (*spreads[: schema.singles], *(spreads[v] for v, _ in schema.bags), *spreads[views:]),
         )
-        return Network(key, shape, base)
 
     @property
     def _dim(self) -> int:

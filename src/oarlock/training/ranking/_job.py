@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.data import _growth, _inference
+from oarlock.data._analysis import analyse
 from oarlock.data._cells import Chunk
 from oarlock.data._database import out_of_core
 from oarlock.data._drift import make_unknown, unknown_shares
@@ -24,6 +25,7 @@ from oarlock.data._shelf import Shelf
 from oarlock.data._split import HELD, TRAINED
 from oarlock.data._spool import Spool
 from oarlock.data.sources import Source
+from oarlock.parallel._messages import first_of
 from oarlock.training.ranking import _defaults
 from oarlock.training.ranking._config import FORMAT_VERSION, Config
 from oarlock.training.ranking._evidence import Evidence, Notes
@@ -148,6 +150,8 @@ def _retrained(rows: Rows, parent: Parent, note: Note) -> _Plan:
     old, evidence, is_trained = parent.model.schema, parent.evidence, rows.holdout.folds != HELD
     usual, has_odd_labels = parent.check(rows.sample, rows.config, note)
     schema, waiting = _grown(rows, old, evidence, is_trained, note)
+    if schema.spreads is not None and (rows.holdout.folds == TRAINED).sum() > evidence.notes.rows:
+        schema = _with_wider_spreads(schema, rows)
     trained = rows.sample.where(rows.sample.folds != HELD).cells
     drift = evidence.notes.drift.updated(
         unknown_shares(old, old.encode(trained)), unknown_shares(schema, schema.encode(trained))
@@ -160,6 +164,15 @@ def _retrained(rows: Rows, parent: Parent, note: Note) -> _Plan:
         rows.read_validation(schema.columns) if rows.read_validation else None,
         has_odd_labels,
     )
+
+
+def _with_wider_spreads(schema: Schema, rows: Rows) -> Schema:
+    """More rows than all before them may show the effect of a field that had seemed to be noise."""
+    assert schema.spreads is not None
+    cells, _, weights = rows.sample.where(rows.sample.folds == TRAINED)
+    found = first_of(lambda: analyse(schema, cells, weights, with_crosses=False).spreads)
+    fields = np.maximum(found, schema.spreads[: len(found)]).tolist()
+    return schema.replace(spreads=fields + schema.spreads[len(found) :])
 
 
 def _first_stage(

@@ -12,6 +12,7 @@ that start, and it goes on as plain Adagrad, which is stable for any data.
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,7 @@ from oarlock.data._piles import Piles
 from oarlock.data._schema import Schema
 from oarlock.embedding._stored import STEP, stored_name
 from oarlock.parallel._messages import first_of
-from oarlock.serving._design import CROSSES, VIEWS
+from oarlock.serving._design import CROSSES, VIEWS, Design
 from oarlock.serving._ready import ReadyModel
 from oarlock.training._warm import WarmStart
 from oarlock.training.ranking._evidence import Evidence
@@ -44,9 +45,12 @@ def warm_start(model: ReadyModel, evidence: Evidence, ranker: Ranker, rows: Pile
     sources = row_sources(model.schema, schema)
     past = evidence.carried(sources, rows.rows)
     tables = {name: _grown_table(model, name, own, schema) for name, own in sources.items()}
-    params = by_name({"params": _for_rate(model, config.negative_rate or 1.0)})
+    network = _for_rate(model, config.negative_rate or 1.0)
+    if schema.spreads != model.schema.spreads:
+        network, tables[VIEWS] = _rescaled(network, tables[VIEWS], model._design, schema)
+    params = by_name({"params": network})
     # One process measures, since the last bits may differ between two kinds of CPU.
-    of_params, of_tables = first_of(lambda: _curvatures(model._dense, tables, ranker, rows))
+    of_params, of_tables = first_of(lambda: _curvatures(network, tables, ranker, rows))
     # Without a penalty, a new row's first step would divide by 0.
     penalty = max(1.0, config.l2 * (past.notes.rows + rows.rows))
 
@@ -80,6 +84,20 @@ def _grown_table(model: ReadyModel, name: str, sources: NDArray[Any], schema: Sc
 def _for_rate(model: ReadyModel, negative_rate: float) -> Any:
     """The network, with its odds moved to suit rows whose negatives are kept at that rate."""
     return model._dense.shifted(np.log(model._design.negative_rate / negative_rate))
+
+
+def _rescaled(network: Any, views: Any, design: Design, schema: Schema) -> tuple[Any, Any]:
+    """The network and the table of views that predict the same under the schema's spreads."""
+    shape = design.shape(schema)
+    factors = network.shape.scales_by_column() / shape.scales_by_column()
+    # A bag's spread is not measured, so it has not changed.
+    of_views = np.ones((len(schema.views), factors.shape[1]), np.float32)
+    of_views[: schema.singles] = factors[: schema.singles]
+    curves = np.asarray(network.curves) * factors[shape.fields - shape.curves :, :, None]
+    weights = jax.tree.leaves(eqx.tree_at(lambda own: own.curves, network, curves))
+    template = jax.eval_shape(lambda: design.network(jax.random.key(0), schema))
+    rescaled = jax.tree.unflatten(jax.tree.structure(template), weights)
+    return rescaled, views * _by_row(schema, VIEWS, of_views, len(views))
 
 
 def _by_row(schema: Schema, table: str, values: NDArray[Any], rows: int) -> NDArray[Any]:
