@@ -80,15 +80,14 @@ def follow(label: str, parts: list[pa.Table], folder: Path, seed: int) -> list[d
         scratch = ol.fit(pa.concat_tables(parts[: number + 1]), label, seed=seed)
         record = {"rows": len(parts[number + 1]), "kept": chain.validation["kept"]}
         for way, model in zip(WAYS, (stale, chain, scratch), strict=True):
-            # Every period has new ids, which is no news here.
-            with contextlib.redirect_stderr(io.StringIO()):
-                scores = model.evaluate(parts[number + 1])
+            scores = model.evaluate(parts[number + 1])
             record[way] = {
                 "log_loss": scores["log_loss"],
                 "auc": scores["auc"],
                 "reported_auc": model.validation["auc"],
                 "steps": model.validation["total_steps"],
             }
+        record["chain"]["recent_auc"] = chain.validation["recent_auc"]
         records.append(record)
         figures = (f"{way} {record[way]['log_loss']:.4f} {record[way]['auc']:.3f}" for way in WAYS)
         reported = f"the chain reported {record['chain']['reported_auc']:.3f}"
@@ -118,13 +117,16 @@ def summarise(records: list[dict]) -> None:
     )
     refused = sum(record["kept"] == "previous" for record in records)
     print(f"The chain kept the previous model {refused} times.")
-    for way in "chain", "scratch":
-        real, errors = series(way, "auc"), series(way, "reported_auc") - series(way, "auc")
-        print(
-            f"{way}: the reported AUC is {np.abs(errors).mean():.4f} from the next period's "
-            f"({errors.mean():+.4f} with its sign), and one period's is "
-            f"{np.abs(np.diff(real)).mean():.4f} from the next one's."
-        )
+    between = np.abs(np.diff(series("chain", "auc"))).mean()
+    print(f"The chain's AUC changes by {between:.4f} from one period to the next.")
+    print("The mean distance of a reported AUC from the next period's, and the same with its sign:")
+    for way, name in (
+        ("chain", "reported_auc"),
+        ("chain", "recent_auc"),
+        ("scratch", "reported_auc"),
+    ):
+        errors = series(way, name) - series(way, "auc")
+        print(f"  {way:8} {name:13} {np.abs(errors).mean():.4f}  {errors.mean():+.4f}")
 
 
 def main() -> None:
@@ -137,7 +139,8 @@ def main() -> None:
     # A retrain's warnings are printed beside its figures.
     warnings.simplefilter("ignore", UserWarning)
     label, parts = logs[arguments.log](arguments.path)
-    with tempfile.TemporaryDirectory() as folder:
+    # Every period has new ids, and the notes on those would bury the figures.
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         summarise(follow(label, parts, Path(folder), arguments.seed))
 
 

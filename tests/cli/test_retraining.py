@@ -58,6 +58,8 @@ def test_absent_ids_keep_their_effect_and_new_ones_learn_theirs(retrain, yesterd
     assert 0.6 < np.polyfit(ITEM_PULLS[100:130], learned, 1)[0] < 1.2
     assert (result["kept"], result["warnings"], result["split_by"]) == ("new", [], "day")
     assert result["log_loss"] < result["constant_log_loss"]
+    both = yesterday[1].validation["auc"], result["previous_auc"]
+    assert (result["recent_runs"], result["recent_auc"]) == (2, pytest.approx(np.mean(both)))
 
     # The run stands alone, and the same command only reports on it.
     moved = shutil.move(yesterday[0], tmp_path / "moved")

@@ -34,6 +34,8 @@ def summary(metrics: dict[str, Any]) -> list[str]:
         lines.append(f"{_figures(metrics, 'previous_')} for the previous model")
     if _figures(metrics, "constant_"):
         lines.append(f"{_figures(metrics, 'constant_')} for a constant")
+    if runs := metrics.get("recent_runs"):
+        lines.append(f"{_figures(metrics, 'recent_')} on later rows, as the median of {runs} runs")
     return lines
 
 

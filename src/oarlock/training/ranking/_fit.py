@@ -14,7 +14,7 @@ from oarlock.parallel._messages import first_of
 from oarlock.serving._batching import LARGEST
 from oarlock.training._hooks import EarlyStopping, Hook
 from oarlock.training._trainer import Trainer
-from oarlock.training.ranking import _prior, _retraining, _verdict
+from oarlock.training.ranking import _history, _prior, _retraining, _verdict
 from oarlock.training.ranking._config import FORMAT_VERSION, Config
 from oarlock.training.ranking._job import Fitted, Job, Stage, Stored, planned
 from oarlock.training.ranking._measures import against_constant, judged_by
@@ -103,6 +103,8 @@ class _Run:
                 (job.final or job.first).ranker().embedding(self._mesh)
                 stack.enter_context(folder.locked())
                 inputs["choices"] = _retraining.choices(asked, source)
+                if source is not None and first_of(source.is_finished):
+                    inputs["history"] = source.outcome().history
                 self._create(job, inputs)
             yield job
 
@@ -113,7 +115,7 @@ class _Run:
         best, steps = self._train_first(job, ranker, report)
         outcome = folder.outcome() if first_of(folder.is_finished) else None
         if outcome is None:
-            outcome = self._finish(job, best, steps, inputs.get("has_odd_labels", False))
+            outcome = self._finish(job, best, steps, inputs)
         else:
             for text in outcome.result["warnings"]:
                 self.note(f"Warning: {text}")
@@ -191,8 +193,11 @@ class _Run:
             report.measure(trainer)
         return best, steps
 
-    def _finish(self, job: Job, best: dict[str, Any], steps: int, has_odd_labels: bool) -> Outcome:
+    def _finish(
+        self, job: Job, best: dict[str, Any], steps: int, inputs: dict[str, Any]
+    ) -> Outcome:
         """Settles which model is kept, and has it learn from the held-out rows."""
+        has_odd_labels = inputs.get("has_odd_labels", False)
         reason = _verdict.reason_to_keep_previous(job, best, has_odd_labels)
         part = None
         if reason:
@@ -205,14 +210,16 @@ class _Run:
         worse = against_constant(figures)
         if worse and not (reason and has_odd_labels):
             self.note(worse)
+        history = _history.extended(inputs.get("history", []), best, job.held_out == "latest")
         result = figures | {
+            **_history.recent_figures(history),
             "held_out": job.held_out,
             "split_by": job.first.config.split_by,
             "kept": "previous" if reason else "new",
             "total_steps": steps,
             "warnings": self._warnings,
         }
-        outcome = Outcome(part, result)
+        outcome = Outcome(part, result, history)
         # An older run's folder stays in its own format.
         if job.first.evidence is not None:
             first_of(lambda: self._folder.finish(outcome))

@@ -23,6 +23,7 @@ from oarlock.training._folder import LOCK, Folder
 from oarlock.training.checkpoints import Checkpoint
 from oarlock.training.ranking._config import FORMAT_VERSION, Config, version_of
 from oarlock.training.ranking._evidence import Evidence
+from oarlock.training.ranking._history import History
 from oarlock.training.ranking._ranker import design_of
 
 Note = Callable[[str], None]
@@ -45,6 +46,7 @@ class Outcome:
     part: Part | None
     #: What `oarlock train --json` prints.
     result: dict[str, Any]
+    history: History = dataclasses.field(default_factory=list)
 
 
 def describe_inputs(
