@@ -126,6 +126,14 @@ def remove(url: Location) -> None:
         _for_each(system.rm_file, system.find(path))
 
 
+def remove_file(file: Location) -> None:
+    if not is_remote(file):
+        os.remove(file)
+        return
+    with _store(file) as (system, path):
+        system.rm_file(path)
+
+
 def copy_folder(source: Location, target: Location) -> None:
     with fetched(source) as original, uploading(target) as copy:
         shutil.copytree(original, copy, dirs_exist_ok=True)

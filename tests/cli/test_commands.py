@@ -145,7 +145,8 @@ def test_nothing_that_exists_is_destroyed(oarlock, folder):
     before = contents(run), data.read_bytes()
     taken = oarlock("train", data, "--label=clicked", "--out", folder, status=2)
     assert "already exists" in taken.err
-    assert "overwrite" in oarlock("predict", run, data, "--out", data, status=2).err
+    for out in data, f"{folder}/nodir/../train.csv":
+        assert "overwrite" in oarlock("predict", run, data, "--out", out, status=2).err
     assert (
         "must end in" in oarlock("predict", run, data, "--out", run / "config.toml", status=2).err
     )
@@ -196,6 +197,13 @@ def test_a_damaged_run_is_reported(oarlock, folder, tmp_path, name):
     for path in run.glob(name):
         path.write_bytes(path.read_bytes()[:-20])
     assert "is damaged" in oarlock("evaluate", run, folder / "train.csv", status=2).err
+
+
+def test_a_changed_value_in_a_runs_schema_is_refused(oarlock, folder, tmp_path):
+    schema = shutil.copytree(folder / "run", tmp_path / "run") / "schema.json"
+    schema.write_text(schema.read_text().replace('"s1"', '"s9"'))
+    refused = oarlock("evaluate", tmp_path / "run", folder / "train.csv", status=2)
+    assert "schema.json is missing, cut off or changed" in refused.err
 
 
 def test_devices_says_which_kernels_run(oarlock):

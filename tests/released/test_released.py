@@ -59,6 +59,19 @@ def test_a_run_that_was_stopped_halfway_ends_as_it_would_have(oarlock, name, arg
     assert_predicts_as_recorded(oarlock, name, tolerance=2e-3)
 
 
+@pytest.mark.parametrize("name", ["deepfm", "dcnv2"])
+def test_a_run_is_a_start_for_a_retrain_that_keeps_what_it_knew(oarlock, name):
+    result = json.loads(
+        oarlock("train", "today.parquet", "--init-from", name, "--out=new", "--json").out
+    )
+    judge = "log_loss" if "log_loss" in result else "rmse"
+    before, after = (
+        json.loads(oarlock("evaluate", run, "train.parquet", "--json").out)[judge]
+        for run in (name, "new")
+    )
+    assert result["kept"] == "new" and after != before and after < 1.02 * before
+
+
 def test_a_trainers_checkpoint_trains_on_and_its_export_predicts():
     recorded, batches = json.loads(Path("trainer.json").read_text()), models.click_batches([6] * 4)
     with jax.default_matmul_precision("highest"):

@@ -1,7 +1,9 @@
 """An export's folder: a description, the weights, and the dense part as StableHLO."""
 
 import contextlib
+import functools
 import json
+import operator
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,10 +20,15 @@ from numpy.typing import NDArray
 from oarlock import _remote
 from oarlock._checks import check_format_version
 from oarlock._compat import without_source_locations
-from oarlock._files import naming, replacing
+from oarlock._files import naming
+from oarlock._sealed import sealed, unsealed
+from oarlock.serving._mapping import MappedFile, checksums_of
 
-#: An export of one's own model has not changed since version 1, and so still says that.
 NEWEST_VERSION = 3
+#: From this version on, every byte is under a checksum.
+_CHECKED_VERSION = 3
+#: It is in the folder for as long as an export is being written there.
+_UNFINISHED = ".unfinished-export"
 DESCRIPTION, _WEIGHTS, _PROGRAM = "export.json", "weights.safetensors", "dense.stablehlo"
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
@@ -37,10 +44,19 @@ class Rows(NamedTuple):
 
     values: NDArray[Any]
     scales: NDArray[np.float32] | None = None
+    #: The file that they lie in, if they are an export's.
+    file: MappedFile | None = None
 
     def take(self, ids: NDArray[Any]) -> NDArray[np.float32]:
-        rows = self.values[ids].astype(np.float32, copy=False)
-        return rows if self.scales is None else rows * self.scales[ids][..., None]
+        read = self.file.rows if self.file else operator.getitem
+        rows = read(self.values, ids).astype(np.float32, copy=False)
+        return rows if self.scales is None else rows * read(self.scales, ids)[..., None]
+
+    def in_memory(self) -> "Rows":
+        if self.file is None:
+            return self
+        scales = None if self.scales is None else self.file.copy(self.scales)
+        return Rows(self.file.copy(self.values), scales)
 
     def as_int8(self) -> "Rows":
         if self.scales is not None:
@@ -67,7 +83,10 @@ def lowered(function: Callable[..., Any], params: Any, example: Any) -> jax.expo
 
 
 def check_unused(path: _remote.Location) -> None:
-    if _remote.names(path) or Path(path).is_file():
+    """The folder may hold what an export had written when it was killed."""
+    names = _remote.names(path)
+    is_unfinished = _UNFINISHED in names and all(map(_is_ours, names))
+    if (names and not is_unfinished) or Path(path).is_file():
         raise ValueError(f"{path} already exists and is not an empty folder. Choose another.")
 
 
@@ -84,32 +103,76 @@ def write(
         arrays[f"table/{name}/weights"] = np.ascontiguousarray(rows.values)
         if rows.scales is not None:
             arrays[f"table/{name}/scales"] = rows.scales
+    _check_finite(arrays)
     serialized = program.serialize()
-    head = {"format_version": 1, "jax": jax.__version__}
-    checksums = {
-        "params": {name: _crc32(arrays[name]) for name in params},
+    head = {
+        "format_version": NEWEST_VERSION,
+        "jax": jax.__version__,
+        "params": list(params),
         "program": zlib.crc32(serialized),
     }
-    with _remote.uploading(location) as path:
-        _write_files(path, {**head, **checksums, **description}, arrays, bytes(serialized))
-
-
-def _write_files(path: Path, description: Any, arrays: dict[str, Any], serialized: bytes) -> None:
-    path.mkdir(parents=True, exist_ok=True)
+    marker = _remote.join(location, _UNFINISHED)
+    _remote.write(marker, b"")
+    for name in _remote.names(location) - {_UNFINISHED}:
+        _remote.remove_file(_remote.join(location, name))
     try:
+        with _remote.uploading(location) as path:
+            checksums = _write_files(path, arrays, bytes(serialized))
+    except OSError:
+        with contextlib.suppress(OSError):
+            if _remote.names(location) == {_UNFINISHED}:
+                _remote.remove_file(marker)
+        raise
+    # Last, because it is what makes the folder an export.
+    contents = sealed({**head, "weights": checksums, **description})
+    _remote.write(_remote.join(location, DESCRIPTION), contents)
+    _remote.remove_file(marker)
+
+
+def _write_files(path: Path, arrays: dict[str, Any], serialized: bytes) -> str:
+    """Returns the checksums of the weights."""
+    path.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as on_failure:
+        for name in _PROGRAM, _WEIGHTS:
+            on_failure.callback((path / name).unlink, missing_ok=True)
         with naming(path):
             (path / _PROGRAM).write_bytes(serialized)
-        safetensors.numpy.save_file(arrays, path / _WEIGHTS)
+        try:
+            safetensors.numpy.save_file(arrays, path / _WEIGHTS)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}.") from None
         # safetensors lets only the owner read, and a server seldom runs as the trainer did.
         shutil.copymode(path / _PROGRAM, path / _WEIGHTS)
-        # Last, because it is what makes the folder an export.
-        with replacing(path / DESCRIPTION) as partial:
-            partial.write_text(json.dumps(description))
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {error}.") from None
-    finally:
-        for name in () if (path / DESCRIPTION).exists() else (_PROGRAM, _WEIGHTS):
-            (path / name).unlink(missing_ok=True)
+        on_failure.pop_all()
+    return checksums_of(path / _WEIGHTS)
+
+
+def _is_ours(name: str) -> bool:
+    """safetensors writes to a file such as .tmpAb12Cd first."""
+    is_partial = name.startswith(".tmp") or name.endswith(f".{DESCRIPTION}")
+    return is_partial or name in (_UNFINISHED, _PROGRAM, _WEIGHTS, DESCRIPTION)
+
+
+def _check_finite(arrays: Mapping[str, NDArray[Any]]) -> None:
+    for name, values in arrays.items():
+        if not name.startswith("table/") or values.dtype == np.int8:
+            continue
+        size = max(1, _BLOCK_ELEMENTS // values[0].size)
+        for start in range(0, len(values), size):
+            if not (is_finite := np.isfinite(values[start : start + size])).all():
+                row, table = start + np.argwhere(~is_finite)[0, 0], name.split("/", 1)[1]
+                raise ValueError(
+                    f"Id {row} of the table {table.rpartition('/')[0]!r} has a weight that is not "
+                    "finite, so the model is not exported. Restore an earlier checkpoint."
+                )
+
+
+class _RefusedError(ValueError):
+    """Its message has the cause and the way out already."""
+
+
+def _damaged(name: _remote.Location, cause: str) -> _RefusedError:
+    return _RefusedError(f"{name} is damaged ({cause}). Export it again.")
 
 
 class Export:
@@ -120,16 +183,25 @@ class Export:
                 f"{name} is no export: it has no {DESCRIPTION}. Make one with `oarlock export`."
             )
         with self.reading():
-            self.description: dict[str, Any] = json.loads((path / DESCRIPTION).read_bytes())
-            version = self.description["format_version"]
+            stored = json.loads((path / DESCRIPTION).read_bytes())
+            version = stored["format_version"]
         check_format_version(name, version, NEWEST_VERSION)
         with self.reading():
-            self._arrays = _mapped(path / _WEIGHTS)
+            self.description = unsealed(stored, is_required=version >= _CHECKED_VERSION)
+            # The library checks the file's layout, but it can only copy arrays out of it.
+            with safetensors.safe_open(path / _WEIGHTS, "numpy"):
+                checksums = self.description.get("weights")
+                self._file = MappedFile(
+                    path / _WEIGHTS, checksums, functools.partial(_damaged, name)
+                )
+            self._arrays = _arrays_in(self._file)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         try:
             yield
+        except _RefusedError:
+            raise
         except (
             FileNotFoundError,
             LookupError,
@@ -137,17 +209,20 @@ class Export:
             ValueError,
             safetensors.SafetensorError,
         ) as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise ValueError(f"{self._name} is damaged ({cause}). Export it again.") from None
+            raise _damaged(self._name, str(error).partition("\n")[0][:200]) from None
 
     def table(self, name: str) -> Rows:
-        return Rows(self._arrays[f"table/{name}/weights"], self._arrays.get(f"table/{name}/scales"))
+        scales = self._arrays.get(f"table/{name}/scales")
+        return Rows(self._arrays[f"table/{name}/weights"], scales, self._file)
 
     def params(self) -> dict[str, NDArray[Any]]:
-        for name, checksum in self.description["params"].items():
-            if _crc32(self._arrays[name]) != checksum:
+        listed = self.description["params"]
+        params = {name: self._file.copy(self._arrays[name]) for name in listed}
+        # Versions 1 and 2 have a checksum for each of these, and none for the file.
+        for name, checksum in listed.items() if isinstance(listed, dict) else ():
+            if zlib.crc32(params[name].tobytes()) != checksum:
                 raise ValueError(f"{name!r} does not match its checksum")
-        return {name: self._arrays[name] for name in self.description["params"]}
+        return params
 
     def program(self) -> jax.export.Exported:
         data = bytearray((self.path / _PROGRAM).read_bytes())
@@ -157,22 +232,18 @@ class Export:
             program = jax.export.deserialize(data)
             program.mlir_module()
         except Exception as error:  # of whichever parser gives up first
-            raise ValueError(
-                f"jax {jax.__version__} cannot read {_PROGRAM}, from jax {self.description['jax']}"
+            raise _RefusedError(
+                f"jax {jax.__version__} cannot read the program in {self._name}. Serve it with jax "
+                f"{self.description['jax']}, which wrote it, or export it again. Its weights are "
+                f"intact, and any safetensors reader opens {_WEIGHTS}."
             ) from error
         return program
 
 
-def _crc32(array: NDArray[Any]) -> int:
-    return zlib.crc32(array.tobytes())
-
-
-def _mapped(path: Path) -> dict[str, NDArray[Any]]:
-    # The library checks the file, but it can only copy arrays out of it.
-    with safetensors.safe_open(path, "numpy"):
-        data = np.asarray(np.memmap(path, mode="r"))
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    header = json.loads(data[8:start].tobytes())
+def _arrays_in(file: MappedFile) -> dict[str, NDArray[Any]]:
+    data = file.data
+    start = 8 + int.from_bytes(file.copy(data[:8]).tobytes(), "little")
+    header = json.loads(file.copy(data[8:start]).tobytes())
     header.pop("__metadata__", None)
     return {
         name: data[start:][slice(*entry["data_offsets"])]

@@ -134,9 +134,9 @@ class ReadyModel:
         empty = dict.fromkeys(self.schema.columns, Cells.listed([None]))
         example = self._inputs(self.schema.encode(empty), np.zeros(1, np.intp))
         description = {
-            "format_version": _format.NEWEST_VERSION,
             "model": dataclasses.asdict(self._design),
             "schema": SCHEMA.dump_python(self.schema, mode="json"),
         }
-        tables = {name: rows.as_int8() if int8 else rows for name, rows in self._tables.items()}
+        tables = {name: rows.in_memory() for name, rows in self._tables.items()}
+        tables = {name: rows.as_int8() if int8 else rows for name, rows in tables.items()}
         _format.write(path, description, tables, params, _format.lowered(outputs, params, example))

@@ -13,6 +13,7 @@ import tomli_w
 from oarlock import _remote
 from oarlock._checks import difference
 from oarlock._remote import join
+from oarlock._sealed import sealed, unsealed
 from oarlock.data._schema import SCHEMA, Schema, stored_schema
 from oarlock.data.sources import Source
 from oarlock.embedding._stored import settled_weights, stored_name
@@ -93,7 +94,7 @@ class RunFolder(Folder):
 
     def describe(self, config: Config, schema: Schema, evidence: Evidence) -> None:
         """Writes what gives the folder's checkpoints their meaning."""
-        self.write(_SCHEMA, SCHEMA.dump_json(schema))
+        self.write(_SCHEMA, sealed(SCHEMA.dump_python(schema, mode="json")))
         self.write(_EVIDENCE, evidence.to_bytes())
         settings = config.model_dump(exclude_none=True)
         self.write(_CONFIG, tomli_w.dumps(settings).encode())
@@ -145,7 +146,11 @@ class RunFolder(Folder):
 
     def schema(self) -> Schema:
         version = self.version()
-        return self._parsed(_SCHEMA, lambda data: stored_schema(json.loads(data), version))
+
+        def parse(data: bytes) -> Schema:
+            return stored_schema(unsealed(json.loads(data), version >= FORMAT_VERSION), version)
+
+        return self._parsed(_SCHEMA, parse)
 
     def inputs(self) -> dict[str, Any]:
         return self._parsed(_INPUTS, json.loads)
@@ -208,7 +213,7 @@ class RunFolder(Folder):
     def _parsed(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         try:
             return parse(self.read(name))
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             raise self._damaged(f"{name} is missing, cut off or changed") from None
 
     def _damaged(self, cause: str) -> ValueError:

@@ -130,6 +130,6 @@ def scored(
 
 
 def _is_same(out: str, source: Source) -> bool:
-    return out == source.name or bool(
-        source.path and Path(out).exists() and source.path.samefile(out)
-    )
+    # Unlike the system, `resolve` also follows a path through a folder that is not there yet.
+    path = Path(out).resolve()
+    return out == source.name or bool(source.path and path.exists() and source.path.samefile(path))
