@@ -34,3 +34,12 @@ def test_a_healthy_program_is_not_blamed_and_keeps_its_bits(make):
         *map(jax.tree.leaves, (result, jax.jit(function)(*make()[1]))), strict=True
     ):
         np.testing.assert_array_equal(raw(own), raw(plain), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "primitive"), [(lambda v: v * 1e30, "mul"), (lambda v: v / 1e-30, "div")]
+)
+def test_an_overflow_by_a_constant_is_blamed(function, primitive):
+    traced = ol.tracer.trace(function)
+    assert traced(np.float32([1, 1e20]))[1].first_bad.primitive == primitive
+    assert traced(np.full(1000, 3e8, np.float32))[1].first_bad is None

@@ -30,8 +30,9 @@ _NEEDS = {
 def measure(x: Array, statistics: Collection[str], axes: Sequence[int] | None = None) -> Sums:
     x = real(x)
     formulas = {
-        # Scaled so that it cannot overflow. A sum is faster than a test of each element.
-        "total": lambda: jnp.sum(x * 2.0**-64, axes),
+        # A sum is faster than a test of each element, and this one cannot overflow. Scaling x down
+        # would not do, as XLA folds the scale into the very constant that made x infinite.
+        "total": lambda: jnp.sum(x - x, axes),
         "squares": lambda: jnp.sum(x * x, axes),
         "min": lambda: jnp.min(x, axes),
         "max": lambda: jnp.max(x, axes),
