@@ -19,6 +19,16 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 8 # a lost pod ends the other too; both start again, and resume
+  podReplacementPolicy: Failed # a new pod must not join while the old one still saves
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction is no failure
+        onPodConditions:
+          - type: DisruptionTarget
+      - action: Ignore # nor is the exit of the other pod, which saves and stops with it
+        onExitCodes:
+          operator: In
+          values: [143]
   template:
     spec:
       subdomain: oarlock

@@ -121,6 +121,7 @@ def test_conversions():
         (np.uint64([1, 1, 2**63]), int, "and not an integer"),
         (["1", "1", "1,000"], float, "has '1,000', and not a number"),
         ([1, 1, 1e300], float, "that float32 holds"),
+        ([1, 1, 1_700_000_024], float, "has 1700000024, and not a number that float32 holds"),
         ([1, 0, 2], bool, "has 2, and not true"),
         ([b"a", b"b", b"\xff"], str, "Declare the column as bytes"),
         ([[1], [], [1, 2]], int, "has 2 values. Declare the column as a list"),

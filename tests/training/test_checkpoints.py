@@ -233,7 +233,7 @@ def test_a_changed_run_is_refused_by_name(two_saves, tmp_path):
     with pytest.raises(ValueError, match=r"no step 7\. It has \[10, 20\]"):
         line(ADAM, folder=folder).restore(7)
     path = folder / "checkpoints/20/manifest.json"
-    newer = json.loads(path.read_text())["contents"] | {"format_version": 2}
+    newer = json.loads(path.read_text())["contents"] | {"format_version": 3}
     path.write_text(
         json.dumps({"contents": newer, "crc32": zlib.crc32(json.dumps(newer).encode())})
     )

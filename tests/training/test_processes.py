@@ -1,10 +1,12 @@
 import pickle
+import socket
 
 import numpy as np
 import pytest
 
 import oarlock as ol
 from oarlock.embedding import _rows
+from oarlock.parallel import _processes
 from oarlock.training import BinaryMetrics
 from tests.processes import launch
 from tests.training.models import assert_close, assert_equal, click_batches, clicks, contents
@@ -56,3 +58,18 @@ def test_two_processes_with_any_feed_equal_one_and_share_its_checkpoints(tmp_pat
         assert_close(results["own"], own[rank])
         assert_equal(results["restored"], contents(alone, embedding))
     assert_equal(contents(*clicks(folder=tmp_path / feed)), results[feed][0])
+
+
+def test_a_process_waits_for_the_coordinators_name(monkeypatch, capsys):
+    resolve, attempts = socket.getaddrinfo, []
+
+    def late(host, *arguments):
+        attempts.append(host)
+        if len(attempts) < 4:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return resolve("127.0.0.1", *arguments)
+
+    monkeypatch.setattr(socket, "getaddrinfo", late)
+    monkeypatch.setattr(_processes.time, "sleep", lambda seconds: None)
+    assert _processes._own_address("pod-0:7000") == "127.0.0.1"
+    assert "Waiting up to 300 s for the name 'pod-0'" in capsys.readouterr().err

@@ -51,7 +51,8 @@ def test_tables_learn_as_in_a_loop_of_ones_own_without_padding(backend):
         params, moments, (weights, _) = contents(trainer, embedding)
         trainer.train(batches, epochs=1)
         alone = ol.Embedding(embedding._features)
-        state = alone.init(jax.random.key(0), weights={"t": weights})
+        with pytest.warns(UserWarning, match="sharding='rows', but the Embedding has no mesh"):
+            state = alone.init(jax.random.key(0), weights={"t": weights})
 
         @jax.jit
         def step(params, moments, state, ids, clicked):
@@ -180,7 +181,7 @@ def test_a_non_finite_step_never_reaches_the_state(tmp_path, value):
     trainer, _ = clicks(folder=tmp_path, skip_non_finite=True)
     assert_equal(contents(trainer, embedding), contents(healthy, embedding))
     trainer.train(batches, epochs=1)
-    healthy.train(batches[3:], epochs=2)
+    healthy.train(batches[3:], epochs=1)
     assert (trainer.step, sum(r["skipped_steps"] for r in records(tmp_path, "train"))) == (5, 1)
     assert_equal(contents(trainer, embedding), contents(healthy, embedding))
 
@@ -308,12 +309,13 @@ ONE = line_batches([4])
     ("attempt", "message"),
     [
         (lambda: line().train(ONE), "give epochs, max_steps or steps"),
-        (lambda: line().train(iter(ONE), epochs=1), "cannot start again"),
+        (lambda: line().train(iter(ONE), epochs=2), "cannot start again"),
         (lambda: line().train(ONE[0], epochs=1), "Put a single batch in a list"),
         (lambda: line().train([], epochs=1), "no batches in epoch 0"),
         (lambda: line().train([{"x": [1, 2], "y": [1]}], epochs=1), r"\['y'\] has 1 rows, but"),
         (lambda: line().train([{"x": ["a"]}], epochs=1), "must hold numbers"),
         (lambda: line().train([{"x": [2**32 + 7]}], epochs=1), "would cut to int32"),
+        (lambda: line().train([{"x": [1.7e9 + 24]}], epochs=1), "would cut to float32"),
         (lambda: line().train([{"is_real": [1]}], epochs=1), "Give yours another name"),
         (lambda: line(loss=lambda p, b, k: p["w"].sum()).train(ONE, epochs=1), "a loss for each"),
         (lambda: line().train(ONE, validation=ONE, early_stopping=EarlyStopping("los")), "'loss'"),

@@ -22,7 +22,7 @@ _TYPES = {
 _NUMERIC = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
 _ADVICE = {
     pa.int64(): "an integer of 64 bits. Correct it, or declare the column as another type",
-    pa.float32(): "a number that float32 holds. Correct it, or declare the column as str",
+    pa.float32(): "a number that float32 holds. Correct it, or declare the column as int or str",
     pa.bool_(): "true, false, 1 or 0. Correct it, or declare the column as str",
     TEXT: "UTF-8 text. Declare the column as bytes",
 }
@@ -132,8 +132,13 @@ def _from_numbers(values: pa.Array, kind: pa.DataType) -> pa.Array:
     floats = values.cast(pa.float32(), safe=False)
     if kind == pa.bool_():
         _require(pc.or_(pc.equal(floats, 0), pc.equal(floats, 1)))
-    elif pa.types.is_float64(values.type):
-        _require(pc.equal(pc.is_inf(floats), pc.is_inf(values)))
+    elif not pa.types.is_float32(values.type):
+        exact, rounded = values.cast(pa.float64(), safe=False), floats.cast(pa.float64())
+        _require(pc.equal(pc.is_inf(rounded), pc.is_inf(exact)))
+        # Any number is rounded a little, but a time in seconds would lose whole minutes.
+        sizes, errors = pc.abs(exact), pc.abs(pc.subtract(rounded, exact))
+        may_be_time = pc.and_(pc.greater(sizes, 2.0**27), pc.less(sizes, 2.0**63))
+        _require(pc.invert(pc.and_(may_be_time, pc.greater_equal(errors, 1.0))))
     return floats.cast(kind)
 
 

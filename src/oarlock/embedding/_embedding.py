@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -130,6 +131,8 @@ class Embedding:
         seed = jax.random.bits(key, (), jnp.uint32)
         if not _compat.is_traced(seed):
             self._check_fits()
+        if self._grid is None:
+            _say_if_not_sharded(self._tables.values())
         first_device = self._grid and self._grid.mesh.local_devices[0]
         with jax.default_device(first_device) if first_device else contextlib.nullcontext():
             storages = [_portable.build(engine, key, weights, slots) for engine in self._engines]
@@ -286,3 +289,14 @@ class Embedding:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _say_if_not_sharded(tables: Iterable[Table]) -> None:
+    split = [table for table in tables if table.sharding in ("rows", "columns")]
+    if split and jax.device_count() > 1:
+        warnings.warn(
+            f"The table {split[0].name!r} has sharding={split[0].sharding!r}, but the Embedding "
+            f"has no mesh, so it uses one of the {jax.device_count()} devices. To use all, pass "
+            'jax.sharding.Mesh(jax.devices(), "model").',
+            stacklevel=3,
+        )

@@ -55,6 +55,7 @@ def checked(batch: Any, only: Collection[str] | None = None) -> tuple[Any, int]:
         leaf = integers(where, leaf) if is_ids else np.asarray(leaf)
         if not is_ids:
             check_fits_jax(where, leaf)
+            _check_keeps_units(where, leaf)
         if not leaf.ndim:
             raise ValueError(f"{where} is a single number. Give it a value for each row.")
         rows[where] = len(leaf)
@@ -122,6 +123,21 @@ def check_fits_jax(where: str, array: NDArray[Any]) -> None:
         raise ValueError(
             f"{where} has integers that JAX would cut to {kept}. Scale them, or turn on "
             "jax_enable_x64."
+        )
+
+
+def _check_keeps_units(where: str, array: NDArray[Any]) -> None:
+    """Any float64 is rounded a little, but a time in seconds would lose whole minutes."""
+    if array.dtype != np.float64 or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return
+    sizes = np.abs(array)
+    # Times since 1974 lie between these. Larger numbers stand for infinity, as in a mask.
+    large = array[(sizes > 2**27) & (sizes < 2**63)]
+    if len(changed := large[np.abs(large.astype(np.float32) - large) >= 1]):
+        raise ValueError(
+            f"{where} has numbers that JAX would cut to float32, such as {changed[0]:.0f} to "
+            f"{np.float32(changed[0]):.0f}. Subtract a base from times. If the digits do not "
+            "matter, convert with astype(np.float32)."
         )
 
 

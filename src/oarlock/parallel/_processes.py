@@ -5,7 +5,9 @@ import functools
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +19,9 @@ from oarlock._checks import check_integer
 from oarlock._compat import bind_cpu_collectives, coordinator_address
 from oarlock.parallel._messages import gather
 from oarlock.parallel._placing import automatic, from_local
+
+#: A scheduler may start this process before the coordinator's has a name. JAX waits as long.
+_NAME_WAIT_S, _NAME_RETRY_S = 300, 2
 
 
 def initialize(
@@ -109,9 +114,22 @@ def _own_address(coordinator: str) -> str:
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"The coordinator must be HOST:PORT, got {coordinator!r}.")
     try:
-        family, kind, _, _, to = socket.getaddrinfo(host.strip("[]"), port, 0, socket.SOCK_DGRAM)[0]
+        family, kind, _, _, to = _resolved(host.strip("[]"), port)
         with socket.socket(family, kind) as probe:
             probe.connect(to)
             return str(probe.getsockname()[0])
     except OSError as error:
         raise ValueError(f"Cannot reach the coordinator {coordinator}: {error.strerror}.") from None
+
+
+def _resolved(host: str, port: str) -> Any:
+    def look_up() -> Any:
+        return socket.getaddrinfo(host, port, 0, socket.SOCK_DGRAM)[0]
+
+    for attempt in range(_NAME_WAIT_S // _NAME_RETRY_S):
+        with contextlib.suppress(socket.gaierror):
+            return look_up()
+        if not attempt:
+            print(f"Waiting up to {_NAME_WAIT_S} s for the name {host!r}.", file=sys.stderr)
+        time.sleep(_NAME_RETRY_S)
+    return look_up()

@@ -1,6 +1,5 @@
 """Turns a user's batches into ones of a single size, on the devices, alike in every process."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,11 +48,11 @@ class Feeder:
     #: Each device's rows are a multiple of this.
     multiple: int = 1
 
-    def infeed(self, batches: Iterable[Any], skip: int = 0, size: int = 0) -> Infeed:
-        """Batches of at least `size` rows, from the one after the first `skip` on."""
+    def infeed(self, batches: Iterable[Any], size: int = 0) -> Infeed:
+        """Batches of at least `size` rows."""
         if self.feed == "broadcast" and jax.process_index():
             batches = ()
-        return _Placed(self._placed(_after(batches, skip), size))
+        return _Placed(self._placed(iter(batches), size))
 
     def own_rows(self, size: int) -> NDArray[np.intp]:
         """Which of a batch's rows are on this process's devices."""
@@ -143,7 +142,5 @@ def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
     return batches
 
 
-def _after(batches: Iterable[Any], skip: int) -> Iterator[Any]:
-    if isinstance(batches, Sequence):
-        return map(batches.__getitem__, range(skip, len(batches)))
-    return itertools.islice(batches, skip, None)
+def after(batches: Sequence[Any], skip: int) -> Iterator[Any]:
+    return map(batches.__getitem__, range(skip, len(batches)))

@@ -1,6 +1,7 @@
 """A trainer's folder: its lock, its metrics, and its checkpoints. Process 0 does the writing."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -32,9 +33,9 @@ class Folder:
         #: Where the logs grow. For a store it is a temporary folder, which has nothing else.
         self.path = self._mirror.path
         self._metrics = self.path / METRICS
-        self._is_locked = False
+        self._is_locked = self._has_system_lock = False
         self._lock: IO[bytes] | None = None
-        #: What this run has put into a store's lock file.
+        #: What this run has put into the lock file, where the system has no lock.
         self._mark: bytes | None = None
         self._events: Any = None
 
@@ -52,20 +53,26 @@ class Folder:
         _remote.write(_remote.join(self.location, name), contents)
 
     def push(self) -> None:
-        """Bring a store's logs up to date. All processes call this together."""
+        """Bring a store's logs up to date, if no other run has taken over.
+
+        All processes call this together.
+        """
         if self._is_remote:
             first_of(self._mirror.push)
+        elif not self._has_system_lock:
+            first_of(self._check_turn)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system lets go when this process dies, however it does.
 
         A store cannot tell a dead run from a live one, so there the run that came last goes on.
+        So it does on a file system without locks, such as Lustre as it is often mounted.
         """
         if self._is_locked:
             yield
             return
-        first_of(self._take_lock)
+        self._has_system_lock = first_of(self._take_lock)
         self._is_locked = True
         try:
             yield
@@ -163,18 +170,27 @@ class Folder:
         if self._mark is not None and self.read(LOCK) != self._mark:
             raise OSError(f"Another run has taken over {self.location}, so this one stops.")
 
-    def _take_lock(self) -> None:
+    def _take_lock(self) -> bool:
+        """Returns whether the system holds it."""
         self._claim()
-        if self._is_remote:
-            self._mark = uuid.uuid4().hex.encode()
-            self.write(LOCK, self._mark)
-            return
+        if not self._is_remote and self._take_system_lock():
+            return True
+        self._mark = uuid.uuid4().hex.encode()
+        self.write(LOCK, self._mark)
+        return False
+
+    def _take_system_lock(self) -> bool:
         self._lock = (self.path / LOCK).open("ab")
         try:
             with naming(self.path / LOCK):
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except OSError as error:
             self._lock.close()
-            raise ValueError(
-                f"Another run is using {self.path}. Stop it first, or choose another folder."
-            ) from None
+            if isinstance(error, BlockingIOError):
+                raise ValueError(
+                    f"Another run is using {self.path}. Stop it first, or choose another folder."
+                ) from None
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            return False
+        return True

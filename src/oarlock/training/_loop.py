@@ -16,11 +16,11 @@ import numpy as np
 from oarlock.parallel import Infeed, _link
 from oarlock.parallel._loops import MAX_STEPS_PER_CALL, filled, take_alike
 from oarlock.parallel._messages import gather
-from oarlock.training._feed import Fed, of_epoch
+from oarlock.training._feed import Fed
 from oarlock.training._hooks import EarlyStopping, Hook
 from oarlock.training._pace import Period
 from oarlock.training._signals import deferred_signals, exception_for
-from oarlock.training._state import raw
+from oarlock.training._state import HostCopy, raw
 from oarlock.training._steps import Report
 from oarlock.training.checkpoints import Writer
 
@@ -33,6 +33,7 @@ _BYTES_PER_CALL = 2**26
 
 class Plan(NamedTuple):
     data: Any
+    name: str | None
     last_step: int
     last_epoch: int
     validation: Any
@@ -77,11 +78,18 @@ class Loop:
             stack.callback(self._call, "_leave")
             if trainer._tracing is not None:
                 stack.enter_context(trainer._tracing.opened())
+            trainer._data.select(self._plan.data, self._plan.name, self._progress)
             self._call("begin", trainer)
             self._validate()
+            if self._is_over() and not (self._signal or self._must_stop):
+                trainer._say(f"Nothing is left to train: {self._limit_reached()}.")
             while not self._is_over():
+                self._progress.is_within_a_call = True
                 self._run_epoch()
+            self._progress.is_within_a_call = bool(self._signal)
             self._save(wait=True)
+            if folder is None:
+                trainer._check_finite()
             self._agree()
             if self._signal:
                 self._say_how_to_resume()
@@ -90,21 +98,24 @@ class Loop:
 
     def _run_epoch(self) -> None:
         trainer, plan, progress = self._trainer, self._plan, self._progress
-        batches, epoch = of_epoch(plan.data, progress.epoch), progress.epoch
-        with trainer._feeder.infeed(batches, progress.batch, progress.batch_size) as infeed:
+        batches, epoch = trainer._data.rest_of_epoch(progress), progress.epoch
+        with trainer._feeder.infeed(batches, progress.batch_size) as infeed:
             if not _has_next(infeed):
                 used = f" after the {progress.batch} that are used" if progress.batch else ""
                 raise ValueError(f"The data has no batches in epoch {epoch}{used}.")
             while progress.epoch == epoch and not self._is_over():
                 record = self._run_loop(infeed)
                 if not _has_next(infeed):
-                    progress.epoch, progress.batch = epoch + 1, 0
+                    trainer._data.end_epoch(progress)
                 every = plan.validate_every
                 is_due = progress.step % every.steps == 0 if every else progress.epoch > epoch
                 progress.validation_is_due = plan.validation is not None and (
                     is_due or progress.step == plan.last_step or progress.epoch == plan.last_epoch
                 )
                 trainer._log(record)
+                if record["skipped_steps"] and not record["rows"]:
+                    # No batch is to blame if the weights themselves are ruined.
+                    trainer._check_finite()
                 self._call("after_loop", trainer, record)
                 self._agree()
                 self._validate()
@@ -167,6 +178,7 @@ class Loop:
         done = used - has_failed
         with jax.profiler.TraceAnnotation("steps", count=done):
             progress.step, progress.batch = progress.step + done, progress.batch + done
+        trainer._data.advance(progress)
         progress.batch_size = len(first.is_real) if done else progress.batch_size
         self._step_s = (time.monotonic() - start) / used
         _link.advanced(progress.step)
@@ -205,12 +217,23 @@ class Loop:
         # One that a signal cuts off is still due when the run resumes.
         if (metrics := trainer._evaluate(plan.validation, is_cut_off)) is None:
             return
+        if metrics["loss"] is None:
+            # The run is saved first, so that nothing is lost for a fault in the validation data.
+            self._save(wait=True)
+            trainer._check_finite()
+            raise FloatingPointError(
+                f"The validation loss at step {progress.step} is not finite, so no model can be "
+                "judged by it. Look for a NaN or an infinity in the validation data, as with "
+                "trainer.diagnose(batch)."
+            )
         record = trainer._record("validation", metrics)
         plan.early_stopping._judge(progress, record)
         progress.validation_is_due = False
         trainer._log(record)
         if progress.best is record:
             self._save()
+            if self._writer is None:
+                trainer._best_weights = HostCopy((trainer._state.params, trainer._state.tables))
         self._call("after_validation", trainer, record)
         self._agree()
 
@@ -218,8 +241,10 @@ class Loop:
         if self._writer is None:
             return
         trainer = self._trainer
+        trainer._data.note_states(self._progress)
         if self._progress != self._saved:
             notes = {"progress": dataclasses.asdict(self._progress), "config": trainer._config}
+            notes["optimizers"] = trainer._optimizers
             paused_at = time.monotonic()
             self._writer.wait()
             self._saved, self._paused_at = dataclasses.replace(self._progress), paused_at
@@ -258,6 +283,14 @@ class Loop:
         has_ended = progress.step >= plan.last_step or progress.epoch >= plan.last_epoch
         is_stopped = self._signal or self._must_stop or plan.early_stopping._is_over(progress)
         return bool(has_ended or is_stopped)
+
+    def _limit_reached(self) -> str:
+        plan, progress = self._plan, self._progress
+        if progress.step >= plan.last_step:
+            return f"the run has reached its last step, {plan.last_step}"
+        if progress.epoch >= plan.last_epoch:
+            return f"the run has finished epoch {plan.last_epoch} of this data"
+        return f"the run has stopped early on this data, at step {progress.step}"
 
     def _say_how_to_resume(self) -> None:
         folder = self._trainer._folder

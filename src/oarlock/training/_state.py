@@ -1,7 +1,7 @@
 """All that a run must keep: arrays on the devices, and its progress on the host."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,8 +15,12 @@ from oarlock._checks import matching
 from oarlock._trees import by_name
 from oarlock.embedding import Embedding, _stored
 from oarlock.embedding._rows import check_fits_jax
+from oarlock.parallel._messages import gather
 from oarlock.parallel._placing import from_local
 from oarlock.parallel._regions import Sharded
+
+_POSITION = "epoch", "batch", "waited", "iterator_states"
+_MOST_DATA = 1000
 
 
 class TrainState(NamedTuple):
@@ -40,6 +44,22 @@ class Progress:
     #: The best validation record, and the number of validations since.
     best: dict[str, Any] | None = None
     waited: int = 0
+    #: What the data is known by, and by process the states of its iterators, if they have any.
+    data: str | None = None
+    iterator_states: list[Any] = field(default_factory=list)
+    #: For the data of earlier calls, the fields that `_POSITION` names.
+    other_data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    is_within_a_call: bool = False
+
+    def turn_to(self, data: str) -> None:
+        """Takes up the position in that data, and keeps the present one for later."""
+        if data == self.data:
+            return
+        others = self.other_data | {self.data or "": {k: getattr(self, k) for k in _POSITION}}
+        position = others.pop(data, None) or vars(Progress())
+        for name in _POSITION:
+            setattr(self, name, position[name])
+        self.data, self.other_data = data, dict(list(others.items())[-_MOST_DATA:])
 
 
 def trained_mask(params: Any, untrained: str | None) -> Any:
@@ -107,6 +127,34 @@ class Layout:
     def build(self, arrays: Iterable[Array]) -> TrainState:
         leaves = map(cooked, arrays, self._types)
         return jax.tree.unflatten(jax.tree.structure(self.shardings), leaves)
+
+
+class HostCopy:
+    """This process's shards of some arrays, which outlive the steps that consume the arrays."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(tree)
+        self._types = jax.eval_shape(lambda: leaves)
+        self._arrays = [
+            (x.shape, x.sharding, [(np.array(s.data), s.device) for s in x.addressable_shards])
+            for x in map(raw, leaves)
+        ]
+
+    def on_devices(self) -> Any:
+        arrays = [
+            jax.make_array_from_single_device_arrays(
+                shape, sharding, [jax.device_put(*shard) for shard in shards]
+            )
+            for shape, sharding, shards in self._arrays
+        ]
+        return jax.tree.unflatten(self._structure, map(cooked, arrays, self._types))
+
+
+def first_not_finite(dense: TrainState, exempt: Collection[str]) -> str | None:
+    """The name of such an array, in any process. All processes call this together."""
+    arrays = {name: x for name, x in by_name(dense).items() if name not in exempt}
+    names = (name for name, x in arrays.items() if eqx.is_inexact_array(x) and not _is_finite(x))
+    return next(filter(None, gather(next(names, None))), None)
 
 
 def _is_finite(array: Array) -> bool:

@@ -208,7 +208,8 @@ class Steps:
     def _call(self, params: Any, batch: Any, is_real: Array, key: Array | None) -> Any:
         """Each row's loss, the outputs, and the parameters if the loss function changed them."""
         given = self._narrow_params(params)
-        result = self._loss(eqx.combine(given, self._static), self._narrow_batch(batch), key)
+        model = eqx.combine(given, self._static)
+        result = self._loss(model, self._narrow_batch(batch), key)
         result = result if isinstance(result, tuple) else (result,)
         losses, outputs, changed = (*result, None, None)[:3]
         if len(result) > 3 or getattr(losses, "shape", None) != is_real.shape:
@@ -218,6 +219,8 @@ class Steps:
                 f"{jax.tree.map(jnp.shape, result[:2])}. The trainer takes the mean."
             )
         _check_rows("The outputs", outputs, len(is_real))
+        if changed is None and key is not None and _was_changed_in_place(model, given):
+            changed = model
         if changed is not None:
             changed = eqx.filter(changed, eqx.is_array)
             if len({jax.tree.structure(changed), jax.tree.structure(params)}) > 1:
@@ -240,6 +243,12 @@ class Steps:
 
     def _widen(self, tree: Any) -> Any:
         return cast(tree, jnp.bfloat16, jnp.float32) if self._bfloat16 else tree
+
+
+def _was_changed_in_place(model: Any, given: Any) -> bool:
+    """As a Flax NNX module is when it counts its random streams or updates batch statistics."""
+    now, before = jax.tree.leaves(eqx.filter(model, eqx.is_array)), jax.tree.leaves(given)
+    return len(now) == len(before) and any(a is not b for a, b in zip(now, before, strict=True))
 
 
 def _merged(path: Any, new: Array, given: Array, master: Array, is_trained: bool) -> Array:

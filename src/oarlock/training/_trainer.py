@@ -1,8 +1,11 @@
 """Trains, evaluates, predicts and exports any JAX model."""
 
+import contextlib
+import functools
 import json
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -22,6 +25,8 @@ from oarlock.parallel._placing import automatic
 from oarlock.parallel._processes import connect
 from oarlock.tracer import FirstBad
 from oarlock.tracer._session import Session, from_environment
+from oarlock.training import _optimizers
+from oarlock.training._data import Data
 from oarlock.training._diagnosis import Diagnosis
 from oarlock.training._feed import FEEDS, Feeder, of_epoch
 from oarlock.training._folder import Folder
@@ -29,7 +34,15 @@ from oarlock.training._hooks import EarlyStopping, Hook
 from oarlock.training._loop import Loop, Plan
 from oarlock.training._metrics import Metrics
 from oarlock.training._pace import NEVER, Period
-from oarlock.training._state import Layout, Progress, TrainState, dense_state, trained_mask
+from oarlock.training._state import (
+    HostCopy,
+    Layout,
+    Progress,
+    TrainState,
+    dense_state,
+    first_not_finite,
+    trained_mask,
+)
 from oarlock.training._steps import Steps
 from oarlock.training._warm import WarmStart, warm_started
 from oarlock.training.checkpoints import Checkpoint, restore
@@ -45,7 +58,7 @@ class Trainer:
     Args:
         loss: `loss(params, batch, key)` gives each row's loss, or `(losses, outputs)`, or
             `(losses, outputs, params)` to change parameters such as batch statistics. It sees all
-            replicas' rows. `key` is None in evaluation.
+            replicas' rows, or those of one micro-batch. `key` is None in evaluation.
         params: Any pytree. Its floating-point arrays are trained, on a copy.
         optimizer: Anything with Optax's `init` and `update`.
         untrained: A regular expression. Parameters in whose name, such as "params/norm/mean", it
@@ -102,6 +115,12 @@ class Trainer:
         )
         self._folder = folder if folder is None or isinstance(folder, Folder) else Folder(folder)
         self._loop: Loop | None = None
+        self._data, self._optimizer, self._mask = Data(feed), optimizer, mask
+        #: As the restored checkpoint describes them, if it does.
+        self._stored_optimizers: dict[str, Any] | None = None
+        #: Without a folder, these are what an export takes.
+        self._best_weights: HostCopy | None = None
+        self._exports_best, self._is_quiet = True, False
         settings = from_environment()
 
         mesh = _mesh_for(mesh, embedding)
@@ -131,7 +150,8 @@ class Trainer:
         self._diagnosis = Diagnosis(self._steps, embedding, home, feed)
         self._tracing = settings and Session(self._steps.step, settings, home)
         if self._folder is not None and first_of(self._folder.checkpoints.steps):
-            self.restore()
+            self._restore("latest")
+            self._data = Data(feed, was_cut_off=self._progress.is_within_a_call)
             return
         if warm_start is not None:
             if not isinstance(warm_start, WarmStart):
@@ -171,6 +191,7 @@ class Trainer:
         self,
         data: Any,
         *,
+        name: str | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
         steps: int | None = None,
@@ -179,28 +200,36 @@ class Trainer:
         early_stopping: EarlyStopping | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
-        """Train on from where the run is, and save it. SIGTERM and Ctrl-C save it and then exit.
+        """Train on `data` from where the run has left it, or from its start if it is new.
+
+        The run is saved at the end. SIGTERM and Ctrl-C save it and then exit.
 
         Args:
-            data: A collection of batches, or a function from the epoch (from 0) to its batches.
-                It must give the same ones after a restart. Used batches are read and dropped
-                then, unless they are a `Sequence`.
-            epochs, max_steps: Totals for the run, so that a finished one does nothing.
+            data: A collection of batches, a function from the epoch (from 0) to its batches, or
+                an iterator, which has one epoch. After a restart, used batches are read and
+                dropped, unless they are a `Sequence` or an iterator with a state, as Grain's.
+            name: What the data is known by. Without one, that is its first batch and its length.
+            epochs: A total for this data, so that a finished call does nothing.
+            max_steps: A total for the run.
             steps: That many more. Training ends at the first limit that it reaches.
             validation: Data to evaluate after each epoch or `validate_every` steps, and at the
                 limit. Without `early_stopping` the best is the one with the lowest loss.
         """
         limits = {"epochs": epochs, "max_steps": max_steps, "steps": steps}
         last = {k: NEVER if v is None else check_integer(k, v, 0) for k, v in limits.items()}
+        if isinstance(validation, Iterator) or (isinstance(data, Iterator) and (epochs or 0) > 1):
+            raise TypeError(
+                "An iterator cannot start again for the next epoch or validation. Pass a list, or "
+                "a function that makes one: lambda epoch: batches()."
+            )
+        if isinstance(data, Iterator):
+            last["epochs"] = min(last["epochs"], 1)
         if min(last.values()) == NEVER and not (early_stopping and early_stopping.patience):
             raise ValueError("Say how long to train: give epochs, max_steps or steps.")
         if validation is None and (early_stopping or validate_every):
             raise ValueError("early_stopping and validate_every need validation data.")
-        if isinstance(data, Iterator) or isinstance(validation, Iterator):
-            raise TypeError(
-                "An iterator cannot start again for the next epoch, or after a restart. Pass a "
-                "list, or a function that makes one: lambda epoch: batches()."
-            )
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, got {name!r}.")
         if strangers := [hook for hook in hooks if not isinstance(hook, Hook)]:
             raise TypeError(f"A hook must be an instance of a Hook subclass, got {strangers[0]!r}.")
         every = None
@@ -208,8 +237,10 @@ class Trainer:
             every = Period(check_integer("validate_every", validate_every, 1))
         last_step = min(last["max_steps"], self.step + last["steps"])
         judge = early_stopping or EarlyStopping(patience=None)
-        plan = Plan(data, last_step, last["epochs"], validation, every, judge, hooks)
+        plan = Plan(data, name, last_step, last["epochs"], validation, every, judge, hooks)
         self._check_idle("train")
+        self._check_same_optimizers()
+        self._exports_best = validation is not None
         self._loop = Loop(self, plan)
         try:
             self._loop.run()
@@ -254,20 +285,8 @@ class Trainer:
         if self._folder is None:
             raise ValueError("This trainer has no folder to restore from.")
         self._check_idle("restore")
-
-        def read(checkpoint: Checkpoint) -> Any:
-            if change := difference(checkpoint.notes["config"], self._config):
-                raise ValueError(
-                    f"{checkpoint.path} was trained with {change}. "
-                    "Undo that, or start a new folder."
-                )
-            return restore(self._layout.leaves, checkpoint), checkpoint.notes["progress"]
-
-        arrays, progress = self._folder.checkpoints.load(step, read, warnings.warn)
-        # The devices need not have room for two states.
-        self._state = TrainState(None, None, None, None)
-        self._state, self._progress = self._layout.build(arrays), Progress(**progress)
-        self._committed = Progress(**progress)
+        self._restore(step)
+        self._exports_best = False
 
     def export(
         self,
@@ -279,11 +298,82 @@ class Trainer:
     ) -> None:
         """Write `function(params, batch)` and the weights, for `oarlock.serving.load`.
 
+        The weights are those of the best validation, unless `restore` has chosen others since, or
+        the last `train` had no validation. From a hook they are the current ones.
+
         `example` is a batch of any size. With `int8`, tables take about a quarter of the room.
         """
         from oarlock.training._export import export
 
-        export(self._steps, self._state, self._feeder.embedding, function, example, out, int8)
+        with self._at_its_best():
+            self._check_finite()
+            export(self._steps, self._state, self._feeder.embedding, function, example, out, int8)
+
+    def _restore(self, step: int | Literal["latest", "best"]) -> None:
+        assert self._folder is not None
+
+        def read(checkpoint: Checkpoint) -> Any:
+            if change := difference(checkpoint.notes["config"], self._config):
+                raise ValueError(
+                    f"{checkpoint.path} was trained with {change}. "
+                    "Undo that, or start a new folder."
+                )
+            return restore(self._layout.leaves, checkpoint), checkpoint.notes
+
+        arrays, notes = self._folder.checkpoints.load(step, read, warnings.warn)
+        # The devices need not have room for two states.
+        self._state = TrainState(None, None, None, None)
+        self._state, self._progress = self._layout.build(arrays), Progress(**notes["progress"])
+        self._committed = Progress(**notes["progress"])
+        self._stored_optimizers = notes.get("optimizers")
+
+    @contextlib.contextmanager
+    def _at_its_best(self) -> Iterator[None]:
+        """Within this, the state has the weights of the best validation, if it is to have them."""
+        best, step = self._progress.best, self.step
+        if best is None or best["step"] == step or not self._exports_best or self._loop:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_progress", self._progress)
+            if self._best_weights is None and self._progress == self._committed:
+                # The devices need not have room for two states.
+                stack.callback(self._restore, step)
+            else:
+                stack.callback(setattr, self, "_state", self._state)
+                stack.callback(setattr, self, "_committed", self._committed)
+            if self._best_weights is None:
+                self._restore("best")
+            else:
+                params, tables = self._best_weights.on_devices()
+                self._state = self._state._replace(params=params, tables=tables)
+            yield
+
+    @functools.cached_property
+    def _optimizers(self) -> dict[str, Any]:
+        trained = eqx.filter(self._state.params, self._mask)
+        return _optimizers.describe(self._optimizer, trained, self._feeder.embedding)
+
+    def _check_same_optimizers(self) -> None:
+        if self._folder is None or self._stored_optimizers is None:
+            return
+        if change := _optimizers.change(self._stored_optimizers, self._optimizers):
+            raise ValueError(
+                f"{self._folder.location} was trained with {change}. Undo that, or start a new "
+                "folder. To go on from its weights there, pass warm_start=WarmStart(old_folder)."
+            )
+
+    def _check_finite(self) -> None:
+        """Of the dense state. Tables are too large to look through, except in a save."""
+        if name := first_not_finite(self._state._replace(tables=None), self._layout.never_finite):
+            raise FloatingPointError(
+                f"{name!r} is not finite at step {self.step}. The optimizer made it so from finite "
+                "gradients: check its learning rate, also at step 0, and its epsilon."
+            )
+
+    def _say(self, text: str) -> None:
+        if not (self._is_quiet or jax.process_index()):
+            print(text, file=sys.stderr)
 
     def _evaluate(self, data: Any, is_cut_off: Callable[[], bool]) -> dict[str, Any] | None:
         # One process measures, so that all take the same decisions on any mix of hardware.

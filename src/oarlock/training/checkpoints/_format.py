@@ -1,11 +1,13 @@
 """One checkpoint on disk: named arrays in checksummed pieces, and a manifest that lists them."""
 
 import contextlib
+import errno
 import json
 import os
+import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +18,12 @@ from numpy.typing import NDArray
 
 from oarlock import _remote
 from oarlock._checks import check_format_version
-from oarlock._files import replacing
+from oarlock._files import naming, replacing
 from oarlock.parallel import _link
 from oarlock.parallel._regions import Index, Named, overlap
 from oarlock.training.checkpoints._disk import as_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _READ_BYTES = 2**27
 
@@ -140,11 +142,16 @@ class Checkpoint:
             contextlib.suppress(FileNotFoundError),
             _remote.fetched(part_of(self.path, process), is_needed) as folder,
         ):
+            with contextlib.suppress(Exception):  # Orbax raises this very class, among others.
+                return _orbax.load(folder, keys)
+            # Its errors do not tell damage from a failing disk, but the system's own do.
+            _read_through(folder, is_needed)
             try:
                 return _orbax.load(folder, keys)
             except (MemoryError, PermissionError):
                 raise
-            except Exception as error:  # Orbax raises this very class, among others.
+            except Exception as error:
+                _raise_if_from_the_system(error, folder)
                 raise self._damaged(f"a file in {folder.name} is missing or unreadable") from error
         raise self._damaged(f"process-{process} is missing")
 
@@ -164,6 +171,26 @@ class Checkpoint:
 
     def _damaged(self, cause: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.path} is damaged: {cause}.")
+
+
+def _read_through(folder: Path, is_needed: Callable[[str], bool]) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file() and is_needed(path.relative_to(folder).as_posix()):
+            with naming(path), path.open("rb") as file:
+                while file.read(_READ_BYTES // 16):
+                    _link.busy()
+
+
+def _raise_if_from_the_system(error: BaseException, folder: Path) -> None:
+    """Raises the system's error behind `error`, unless it says that a file is missing."""
+    cause: BaseException | None = error
+    while cause is not None:
+        # TensorStore has the number in its message.
+        found = re.search(r"os_error_code='(\d+)'", str(cause))
+        number = int(found[1]) if found else getattr(cause, "errno", None)
+        if number not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
+            raise OSError(number, os.strerror(number or 0), str(folder)) from error
+        cause = cause.__cause__
 
 
 def _index(piece: dict[str, Any]) -> Index:

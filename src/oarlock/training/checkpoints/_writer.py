@@ -84,10 +84,10 @@ class Writer:
 
     def _write(self, step: int, pieces: list[Piece], notes: dict[str, Any]) -> None:
         folder, entries, cause = self._series.partial(step), [], None
-        bad = next((p.array.name for p in pieces if not self._is_sound(p)), None)
+        bad = next((_where_not_finite(p) for p in pieces if not self._is_sound(p)), None)
         if bad := next(filter(None, gather(bad)), None):
             raise FloatingPointError(
-                f"Step {step} was not saved, because {bad!r} is not finite. {self._intact()}"
+                f"Step {step} was not saved, because {bad} is not finite. {self._intact()}"
             )
         try:
             entries = _format.write_pieces(folder, jax.process_index(), pieces)
@@ -131,6 +131,13 @@ class Writer:
         if steps:
             return f"Step {steps[-1]} is intact, and the next run goes on from there."
         return "There is no earlier checkpoint."
+
+
+def _where_not_finite(piece: Piece) -> str:
+    if not piece.array.name.startswith("table/") or piece.array.name.endswith("/clock"):
+        return repr(piece.array.name)
+    row = np.argwhere(~np.isfinite(piece.values))[0, 0]
+    return f"id {piece.where[0][row]} of {piece.array.name!r}"
 
 
 def _cause(error: Exception) -> str:

@@ -23,6 +23,9 @@ from oarlock.training.ranking._ranker import Ranker
 from oarlock.training.ranking._report._writing import Reporting
 from oarlock.training.ranking._run import FINAL, PREVIOUS, Outcome, RunFolder, describe_inputs
 
+#: A run checks its files by their checksums, so the trainer need not recognise its data.
+_ROWS = "rows"
+
 
 class Observer(Protocol):
     def note(self, text: str) -> None: ...
@@ -177,6 +180,7 @@ class _Run:
         with _explained_divergence(trainer):
             trainer.train(
                 ranker.epochs(stage.examples.training),
+                name=_ROWS,
                 epochs=config.epochs,
                 validation=ranker.batches(stage.examples.validation, LARGEST),
                 early_stopping=EarlyStopping(
@@ -236,7 +240,7 @@ class _Run:
         with _explained_divergence(trainer):
             hooks = self._observer.started_final(stage, trainer)
             batches = ranker.epochs(stage.examples.training)
-            trainer.train(batches, epochs=ranker.config.epochs, hooks=hooks)
+            trainer.train(batches, name=_ROWS, epochs=ranker.config.epochs, hooks=hooks)
         return trainer.step
 
     def _trainer(

@@ -55,7 +55,7 @@ class Ranker:
         """`constant` is what the validation figures stand beside."""
         # First, as it checks that the job fits.
         embedding = self.embedding(mesh)
-        return Trainer(
+        trainer = Trainer(
             self._loss,
             jax.jit(self._network)(np.uint32(self.config.seed), np.float32(self._initial_bias())),
             self._optimizer,
@@ -65,6 +65,9 @@ class Ranker:
             steps_per_loop="0.5s",
             **options,
         )
+        # The command says for itself where a run is.
+        trainer._is_quiet = True
+        return trainer
 
     def accumulator_for(self, precision: Any, learning_rate: float) -> Any:
         """Adagrad's start for weights that all epochs together move by gradient / `precision`.
