@@ -12,9 +12,12 @@ import pytest
 
 import oarlock as ol
 from oarlock.serving._format import Rows
+from oarlock.training.ranking import _api, _fit
+from oarlock.training.ranking._config import Config
 from oarlock.training.ranking._prior import _rescaled
 from oarlock.training.ranking._run import RunFolder
 from tests.cli.clicks import ITEM_PULLS, USER_PULLS, dated_clicks, logits_of
+from tests.training.models import hook, mesh_of
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +64,28 @@ def test_absent_ids_keep_their_effect_and_new_ones_learn_theirs(retrain, yesterd
     both = yesterday[1].validation["auc"], result["previous_auc"]
     assert (result["recent_runs"], result["recent_auc"]) == (2, pytest.approx(np.mean(both)))
 
-    # The run stands alone, and the same command only reports on it.
-    moved = shutil.move(yesterday[0], tmp_path / "moved")
-    try:
-        assert retrain(pyarrow.csv.read_csv(tmp_path / "today.csv"))[0] == result
-    finally:
-        shutil.move(moved, yesterday[0])
+
+def test_a_retrain_that_is_cut_off_in_each_stage_resumes_without_its_parent(yesterday, tmp_path):
+    parent, table = shutil.copytree(yesterday[0], tmp_path / "parent"), dated_clicks(2000, [10, 11])
+    expected = ol.fit(table, init_from=parent, out=tmp_path / "unbroken")
+
+    def interrupt(trainer, record):
+        if trainer.step >= 10:
+            raise KeyboardInterrupt
+
+    for stage in "started", "started_final":
+        observer = _api._Quiet()
+        setattr(observer, stage, lambda *_: [hook(after_loop=interrupt)])
+        settings = Config.of(None, init_from=parent)
+        with pytest.raises(KeyboardInterrupt):
+            _fit.fit(table, None, tmp_path / "run", settings, mesh_of(1), "5", observer)
+        shutil.rmtree(parent, ignore_errors=True)
+        # Until it has finished, the run stands for the model that it started from.
+        unfinished = RunFolder(tmp_path / "run").model(print)
+        np.testing.assert_array_equal(unfinished.predict(table), yesterday[1].predict(table))
+    resumed = ol.fit(table, init_from=parent, out=tmp_path / "run")
+    assert resumed.validation == expected.validation
+    np.testing.assert_array_equal(resumed.predict(table), expected.predict(table))
 
 
 def shuffled(table):

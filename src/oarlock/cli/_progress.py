@@ -67,7 +67,8 @@ class TrainingDisplay(Hook):
         self._console.print(table)
         if crosses := [" x ".join(schema.name_of(n) for n, _ in c.factors) for c in schema.crosses]:
             shown = "; ".join(crosses[:3]) + "; ..." * (len(crosses) > 3)
-            self.note(f"Found {len(crosses)} cross{'es' * (len(crosses) > 1)}: {shown}")
+            verb = "Keeping" if config.init_from else "Found"
+            self.note(f"{verb} {len(crosses)} cross{'es' * (len(crosses) > 1)}: {shown}")
         platform = jax.default_backend()
         where = platform if self._devices == 1 else f"{self._devices} {platform} devices"
         if jax.process_count() > 1:
