@@ -13,7 +13,11 @@ from jax.sharding import AxisType, Mesh
 import oarlock as ol
 from tests.oracle import OPTIMIZERS, bags
 
-pytestmark = pytest.mark.skip_backends("cpu")
+pytestmark = [
+    pytest.mark.skip_backends("cpu"),
+    # The oracle is the same tables on one device.
+    pytest.mark.filterwarnings("ignore:.*but the Embedding has no mesh"),
+]
 
 SHARDINGS = ("replicated", "table", "rows", "columns")
 BATCH = 24

@@ -159,7 +159,7 @@ def test_traces_bad_batches_and_exports_go_there_too(run, download, monkeypatch)
     bad = BATCHES[1] | {"y": np.full(4, np.nan, np.float32)}
     line(folder=run).train(BATCHES, steps=1)
     with pytest.raises(FloatingPointError, match=f"saved in {run}/bad-batch-2.npz"):
-        (trainer := line(folder=run)).train([BATCHES[0], bad], epochs=1)
+        (trainer := line(folder=run)).train([bad], epochs=1)
     assert_equal(load_batch(f"{run}/bad-batch-2.npz"), bad)
     arguments = lambda params, batch: batch["x"] @ params["w"], bad, f"{run}/export"
     trainer.export(*arguments)
