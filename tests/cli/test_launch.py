@@ -37,7 +37,7 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
     shares = jax.tree.map(share, batches, is_leaf=lambda x: isinstance(x, ol.Bags))
     everywhere = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
     actual = train(features, shares, mesh=mesh, fetch=everywhere)
-    with jax.default_device(jax.local_devices()[0]):
+    with jax.default_device(jax.local_devices()[0]), pytest.warns(match="has no mesh"):
         assert_same(actual, train(features, batches))
 
     embedding = ol.Embedding(ol.Feature(ol.Table("t", 5, 2), on_invalid="zero"), mesh)
