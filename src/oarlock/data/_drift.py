@@ -89,9 +89,7 @@ class Drift:
 
 def unknown_shares(schema: Schema, encoded: Encoded) -> NDArray[np.float64]:
     """For each view without slots, the share of the rows whose value has no row."""
-    singles = schema.singles
-    is_unknown = encoded["views"][:, :singles] == schema.first_rows[:singles] + UNKNOWN
-    return is_unknown.mean(0)
+    return schema.is_unknown(encoded).mean(0)
 
 
 def make_unknown(schema: Schema, encoded: Encoded, is_hidden: NDArray[np.bool_]) -> None:
@@ -100,8 +98,7 @@ def make_unknown(schema: Schema, encoded: Encoded, is_hidden: NDArray[np.bool_])
     Args:
         is_hidden: Of shape [rows, views without slots].
     """
-    unknown = (schema.first_rows[: schema.singles] + UNKNOWN).astype(np.int32)
-    np.copyto(encoded["views"][:, : schema.singles], unknown, where=is_hidden)
+    np.copyto(encoded["views"][:, : schema.singles], schema.unknown_rows, where=is_hidden)
     for number, curve in enumerate(schema.curves):
         if isinstance(curve, Popularity):
             encoded["positions"][is_hidden[:, curve.view], number] = curve.levels[UNKNOWN]

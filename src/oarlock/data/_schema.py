@@ -16,7 +16,7 @@ from oarlock.data._curves import PIECES, Curve, Popularity
 from oarlock.data._declared import Declared
 from oarlock.data._labels import Label
 from oarlock.data._migration import upgraded
-from oarlock.data._views import Category, Number
+from oarlock.data._views import UNKNOWN, Category, Number
 
 View: TypeAlias = Annotated[Category | Number | Declared, pydantic.Field(discriminator="kind")]
 #: Arrays with a first axis of rows; `Schema.encode` has the keys.
@@ -80,6 +80,15 @@ class Schema:
             is_sequence = isinstance(view, Declared) and view.declaration.max_length
             found += [(number, 1)] * view.slots if is_sequence else [(number, view.slots)]
         return [bag for bag in found if bag[1]]
+
+    @functools.cached_property
+    def unknown_rows(self) -> NDArray[np.int32]:
+        """For each view without slots, the table's row for a value that has none of its own."""
+        return (self.first_rows[: self.singles] + UNKNOWN).astype(np.int32)
+
+    def is_unknown(self, encoded: Encoded) -> NDArray[np.bool_]:
+        """Of shape [rows, views without slots]."""
+        return encoded["views"][:, : self.singles] == self.unknown_rows
 
     @functools.cached_property
     def crossed_views(self) -> list[list[int]]:

@@ -11,7 +11,7 @@ from oarlock.data._declared import Declared
 from oarlock.data._lists import items_of
 from oarlock.data._schema import Encoded, Schema
 from oarlock.data._uses import describe_some
-from oarlock.data._views import UNKNOWN, Category, Number
+from oarlock.data._views import Category, Number
 
 _NEW = "are new or rare"
 _READ_AS_NUMBERS = (
@@ -41,10 +41,8 @@ class Surprises:
             curve = schema.curves[number]
             assert isinstance(curve, Curve)
             self._add_unreadable(chunk, curve.column, curve.numbers(chunk), curve.part == "time")
-        is_unknown = encoded["views"][:, : schema.singles] == (
-            schema.first_rows[: schema.singles] + UNKNOWN
-        )
-        has_unknown = is_unknown.any(0).tolist()
+        is_unknown = schema.is_unknown(encoded)
+        has_unknown = np.any(is_unknown, axis=0).tolist()
         for number, view in enumerate(schema.views):
             if isinstance(view, Number):
                 self._add_unreadable(chunk, view.column, chunk[view.column].numbers, False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.embedding import Bags, _rows
 from oarlock.parallel._messages import gather
-from oarlock.training._feed import after, of_epoch
+from oarlock.training._feed import of_epoch
 from oarlock.training._state import Progress
 from oarlock.training._stream import Stream
 
@@ -24,7 +24,6 @@ _MOST_STREAMS = 16
 class _Known(NamedTuple):
     stream: Stream
     key: str
-    epoch: int
 
 
 class Data:
@@ -64,9 +63,9 @@ class Data:
         if opened is None or progress.epoch:
             opened = self._open(self._given, progress.epoch)
         if not isinstance(opened, Stream):
-            return after(opened, progress.batch)
+            return map(opened.__getitem__, range(progress.batch, len(opened)))
         others = [known for known in self._streams if known.stream is not opened]
-        self._streams = [*others, _Known(opened, self._key, progress.epoch)][-_MOST_STREAMS:]
+        self._streams = [*others, _Known(opened, self._key)][-_MOST_STREAMS:]
         if opened.used > progress.batch:
             raise ValueError(
                 f"This iterator is past batch {progress.batch}, where the run is in its epoch "

@@ -1,6 +1,6 @@
 """Turns a user's batches into ones of a single size, on the devices, alike in every process."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,7 +140,3 @@ def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
             "Put a single batch in a list."
         )
     return batches
-
-
-def after(batches: Sequence[Any], skip: int) -> Iterator[Any]:
-    return map(batches.__getitem__, range(skip, len(batches)))

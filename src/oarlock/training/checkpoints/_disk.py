@@ -7,6 +7,7 @@ the user's data out.
 import contextlib
 import fcntl
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +49,9 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def tensorstore_errno(error: BaseException) -> int | None:
+    """The system's error number, which TensorStore gives only in its message."""
+    found = re.search(r"os_error_code='(\d+)'", str(error))
+    return int(found[1]) if found else None

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import json
 import os
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +20,7 @@ from oarlock._checks import check_format_version
 from oarlock._files import naming, replacing
 from oarlock.parallel import _link
 from oarlock.parallel._regions import Index, Named, overlap
-from oarlock.training.checkpoints._disk import as_bytes
+from oarlock.training.checkpoints._disk import as_bytes, tensorstore_errno
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -185,9 +184,7 @@ def _raise_if_from_the_system(error: BaseException, folder: Path) -> None:
     """Raises the system's error behind `error`, unless it says that a file is missing."""
     cause: BaseException | None = error
     while cause is not None:
-        # TensorStore has the number in its message.
-        found = re.search(r"os_error_code='(\d+)'", str(cause))
-        number = int(found[1]) if found else getattr(cause, "errno", None)
+        number = tensorstore_errno(cause) or getattr(cause, "errno", None)
         if number not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
             raise OSError(number, os.strerror(number or 0), str(folder)) from error
         cause = cause.__cause__

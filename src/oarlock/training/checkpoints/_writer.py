@@ -1,7 +1,6 @@
 """Writes one checkpoint at a time, on a thread of its own."""
 
 import os
-import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from oarlock import _remote
 from oarlock.parallel._messages import Channel, first_of, gather
 from oarlock.parallel._regions import Sharded
 from oarlock.training.checkpoints import _format
+from oarlock.training.checkpoints._disk import tensorstore_errno
 from oarlock.training.checkpoints._format import Checkpoint, Piece
 from oarlock.training.checkpoints._series import Series
 from oarlock.training.checkpoints._shards import Snapshots, named_arrays
@@ -142,7 +142,5 @@ def _where_not_finite(piece: Piece) -> str:
 
 def _cause(error: Exception) -> str:
     """The system's words, without the pages of context that TensorStore adds."""
-    number = re.search(r"os_error_code='(\d+)'", str(error))
-    return getattr(error, "strerror", None) or (
-        os.strerror(int(number[1])) if number else str(error)
-    )
+    number = tensorstore_errno(error)
+    return getattr(error, "strerror", None) or (os.strerror(number) if number else str(error))

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from oarlock.data._cells import Chunk
 from oarlock.data._split import HELD, Folds
-from oarlock.data._views import UNKNOWN
 from oarlock.parallel._messages import first_of
 from oarlock.serving._ready import ReadyModel
 from oarlock.training.ranking import _day_checks
@@ -53,8 +52,7 @@ class Parent:
         schema = self.model.schema
         encoded = schema.encode(chunk)
         outputs = mean_of_judges(self.model._member_outputs(encoded), folds) + self._shift(config)
-        unknown = schema.first_rows[: schema.singles] + UNKNOWN
-        return outputs.astype(np.float32), encoded["views"][:, : schema.singles] == unknown
+        return outputs.astype(np.float32), schema.is_unknown(encoded)
 
     def check(
         self, sample: Sample, config: Config, note: Callable[[str], None]

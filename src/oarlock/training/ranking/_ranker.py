@@ -18,7 +18,6 @@ from oarlock.data._drift import Drift
 from oarlock.data._labels import Binary, Quantity
 from oarlock.data._piles import Batches, Piles
 from oarlock.data._schema import Schema
-from oarlock.data._views import UNKNOWN
 from oarlock.embedding import Embedding, Feature, Table
 from oarlock.models._heads import losses
 from oarlock.optim import Adagrad
@@ -118,8 +117,7 @@ class Ranker:
                 # This trains the unknown rows, and keeps the model from leaning on any one column.
                 rng = np.random.default_rng([*seed, position + 1])
                 is_hidden = rng.random((len(records), singles), np.float32) < rate
-                unknown = (self.schema.first_rows[:singles] + UNKNOWN).astype(np.int32)
-                np.copyto(batch[VIEWS][:, :singles], unknown, where=is_hidden)
+                np.copyto(batch[VIEWS][:, :singles], self.schema.unknown_rows, where=is_hidden)
             if seed and self.drift != Drift():
                 rng = np.random.default_rng([*seed, 5, position])
                 self.drift.hide(self.schema, batch, rng)
