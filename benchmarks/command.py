@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from oarlock.cli._progress import TrainingDisplay
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._fit import fit
+from oarlock.fitting._config import Config
+from oarlock.fitting._fit import fit
 from tests.processes import OARLOCK
 
 BARE_BATCHES = 32

@@ -22,9 +22,9 @@ from workloads import GRADIENT_SCALE, Workload
 
 import oarlock as ol
 from oarlock.data.sources import opened
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._fit import expected
-from oarlock.training.ranking._job import planned
+from oarlock.fitting._config import Config
+from oarlock.fitting._fit import expected
+from oarlock.fitting._job import planned
 
 ADAM, SGD, MOMENTUM = optax.adam(1e-3), optax.sgd(1e-3), optax.sgd(1e-3, 0.9)
 

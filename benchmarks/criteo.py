@@ -14,11 +14,11 @@ from pathlib import Path
 
 import jax
 
+from oarlock.fitting import _fit
+from oarlock.fitting._config import Config
+from oarlock.fitting._job import planned
 from oarlock.parallel import Infeed
 from oarlock.training import Hook
-from oarlock.training.ranking import _fit
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._job import planned
 from tests.cli.clicks import write_criteo
 
 #: Training stops here, which is many piles into an epoch.

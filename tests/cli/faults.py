@@ -7,7 +7,7 @@ import time
 import numpy as np
 import psutil
 
-from oarlock.training.checkpoints import Checkpoint, Series
+from oarlock.storage.checkpoints import Checkpoint, Series
 from tests.cli.clicks import write_clicks
 from tests.processes import finished, run, started, wait_until, working_in
 

@@ -11,8 +11,8 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from oarlock.training._ranks import auc
-from oarlock.training.ranking._run import RunFolder
+from oarlock.fitting._run import RunFolder
+from oarlock.models.auc import auc
 from tests.cli.clicks import write_clicks
 from tests.training.models import records
 

@@ -10,10 +10,10 @@ import safetensors.numpy
 
 import oarlock as ol
 from oarlock.data._values import as_chunk
+from oarlock.fitting._ranker import Ranker
+from oarlock.fitting._run import RunFolder
 from oarlock.models._heads import probabilities
-from oarlock.serving._design import ids_of
-from oarlock.training.ranking._ranker import Ranker
-from oarlock.training.ranking._run import RunFolder
+from oarlock.models.ranking._design import ids_of
 from tests.cli.clicks import write_clicks, write_visits
 from tests.training.models import mesh_of, records
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import oarlock as ol
-from oarlock.training._ranks import auc
+from oarlock.models.auc import auc
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,8 +15,8 @@ import pytest
 from pyarrow import parquet
 
 from oarlock.cli import main
+from oarlock.fitting.report import _writing
 from oarlock.training import Profiling
-from oarlock.training.ranking._report import _writing
 from tests.browser import HOSTILE, new_page
 from tests.training.models import hook, line, line_batches, records
 

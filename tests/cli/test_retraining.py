@@ -11,11 +11,11 @@ import pyarrow.csv
 import pytest
 
 import oarlock as ol
-from oarlock.serving._format import Rows
-from oarlock.training.ranking import _api, _fit
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._prior import _rescaled
-from oarlock.training.ranking._run import RunFolder
+from oarlock.fitting import _fit, api
+from oarlock.fitting._config import Config
+from oarlock.fitting._prior import _rescaled
+from oarlock.fitting._run import RunFolder
+from oarlock.storage.exports import Rows
 from tests.cli.clicks import ITEM_PULLS, USER_PULLS, dated_clicks, logits_of
 from tests.training.models import hook, mesh_of
 
@@ -74,7 +74,7 @@ def test_a_retrain_that_is_cut_off_in_each_stage_resumes_without_its_parent(yest
             raise KeyboardInterrupt
 
     for stage in "started", "started_final":
-        observer = _api._Quiet()
+        observer = api._Quiet()
         setattr(observer, stage, lambda *_: [hook(after_loop=interrupt)])
         settings = Config.of(None, init_from=parent)
         with pytest.raises(KeyboardInterrupt):

@@ -8,11 +8,11 @@ import pyarrow.csv
 import pytest
 
 import oarlock as ol
-from oarlock.data._split import TRAINED
 from oarlock.data.sources import opened
-from oarlock.training.ranking import _job
-from oarlock.training.ranking._config import Config
-from oarlock.training.ranking._fit import expected
+from oarlock.fitting import _job
+from oarlock.fitting._config import Config
+from oarlock.fitting._fit import expected
+from oarlock.fitting.ingest._split import TRAINED
 from tests.cli.clicks import dated_clicks
 
 

@@ -16,7 +16,7 @@ from oarlock.columns import (
     Vocabulary,
     Weighted,
 )
-from oarlock.columns._arrow import fingerprints
+from oarlock.columns.arrow import fingerprints
 from tests.oracle import recorded
 
 RECORDED = recorded("feature_columns")

@@ -1,6 +1,6 @@
 import jax
 
-from oarlock.cost._hardware import nominal
+from oarlock.cost.devices import nominal
 
 #: Like "local", without timing anything.
 CPU = nominal("cpu", "cpu")

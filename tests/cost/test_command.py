@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import oarlock as ol
-from oarlock.cost import _host, _local
+from oarlock.cost import _local, host
 from tests.cli.clicks import write_clicks
 from tests.cost.helpers import CPU
 
@@ -109,7 +109,7 @@ def test_a_run_of_format_version_1(plan):
 def test_training_refuses_what_cannot_fit(oarlock, monkeypatch):
     write_clicks(Path("clicks.csv"), 300, seed=0)
     Path("wide.toml").write_text("hidden = [8192, 8192]\nmembers = 1")
-    monkeypatch.setattr(_host, "memory_bytes", lambda with_swap=False: 10**8)
+    monkeypatch.setattr(host, "memory_bytes", lambda with_swap=False: 10**8)
     options = "clicks.csv", "--label=clicked", "--out=run", "--config=wide.toml"
     error = oarlock("train", *options, status=2).err
     assert re.search(r"needs [\d.]+ GB of memory .*dense model.* has 100 MB", error)

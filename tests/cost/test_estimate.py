@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import oarlock as ol
 from oarlock.cost._heap import Life, packed_bytes
-from oarlock.cost._traffic import Popularity
+from oarlock.cost.traffic import Popularity
 from tests.cost.helpers import CPU, compiled_bytes, floats
 
 estimate = functools.partial(ol.cost.estimate, hardware="h100")

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.cost import _calibrate, _host, _local
-from oarlock.cost._estimate import Traced, analyse
-from oarlock.cost._hardware import for_device
-from oarlock.cost._rates import unit_seconds
+from oarlock.cost import _calibrate, _local, host
+from oarlock.cost.devices import for_device
+from oarlock.cost.estimator import Traced, analyse
+from oarlock.cost.rates import unit_seconds
 from tests.cost.helpers import CPU, floats
 
 FILE = "flops_per_s = 1e12\nmemory_bytes = 8e9\nmemory_bytes_per_s = 1e11\n"
@@ -89,7 +89,7 @@ def test_local_is_calibrated_once_unless_the_machine_was_busy(monkeypatch, tmp_p
     )
 
     def gflops(free):
-        monkeypatch.setattr(_host, "free_share", lambda: free)
+        monkeypatch.setattr(host, "free_share", lambda: free)
         return round(_local.local.__wrapped__()._matrix_rate("float32") / 1e9)
 
     assert [gflops(free) for free in (0.4, 0.5, 0.95, 1, 0.3)] == [100, 100, 50, 50, 50]
@@ -115,5 +115,5 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path, groups, file):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "proc/meminfo").write_text("SwapTotal: 2 kB")
-    monkeypatch.setattr(_host, "_ROOT", tmp_path)
-    assert (_host.memory_bytes(), _host.memory_bytes(with_swap=True)) == (10**6, 10**6 + 2048)
+    monkeypatch.setattr(host, "_ROOT", tmp_path)
+    assert (host.memory_bytes(), host.memory_bytes(with_swap=True)) == (10**6, 10**6 + 2048)

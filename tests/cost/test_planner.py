@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import oarlock as ol
-from oarlock.cost import Traffic, _host
+from oarlock.cost import Traffic, host
 from tests.cost.helpers import CPU, compiled_bytes, floats
 from tests.training.models import mesh_of
 
@@ -158,7 +158,7 @@ def test_an_embedding_takes_the_planners_choice_and_keeps_the_users():
 
 
 def test_what_cannot_fit_is_refused_before_anything_is_allocated(monkeypatch):
-    monkeypatch.setattr(_host, "memory_bytes", lambda with_swap: 10**9)
+    monkeypatch.setattr(host, "memory_bytes", lambda with_swap: 10**9)
     tables = [ol.Table("user", 3_000_000, 64, ADAGRAD)]
     message = r"needs 1.54 GB .* has 1.00 GB.*'user': 3,000,000 rows x 64.*row-wise Adagrad \(78"
     with pytest.raises(ValueError, match=message):

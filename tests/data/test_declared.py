@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.data._declared import Declared
-from oarlock.training.ranking._config import Config
+from oarlock.fitting._config import Config
+from oarlock.models.schema._declared import Declared
 from tests.data.tables import cells
 
 RAW = {"tags": [["a", "b"], [], ["z"]], "n": [[7], [-3], []], "x": [[0.5, 2], [], [9]]}

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oarlock.data._cells import TEXT
-from oarlock.data._index import Index
+from oarlock.models.schema._index import Index
 
 # Past 256 bytes, values of one length share a hash.
 PREFIXES = st.sampled_from(["", "12345678", "x" * 300])

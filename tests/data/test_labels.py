@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from oarlock.data._labels import infer_label
+from oarlock.models.schema._labels import infer_label
 from tests.data.tables import cells
 
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from oarlock.data import _database
-from oarlock.data._analysis import analyse, completed
-from oarlock.data._curves import PIECES, Curve
-from oarlock.data._inference import Training, infer
-from oarlock.data._labels import Binary, Quantity
-from oarlock.data._schema import SCHEMA
-from oarlock.data._surprises import Surprises
-from oarlock.data._views import UNKNOWN
+from oarlock.data import database
+from oarlock.fitting.ingest._analysis import analyse, completed
+from oarlock.fitting.ingest._inference import Training, infer
+from oarlock.models.schema._curves import PIECES, Curve
+from oarlock.models.schema._labels import Binary, Quantity
+from oarlock.models.schema._schema import SCHEMA
+from oarlock.models.schema._surprises import Surprises
+from oarlock.models.schema._views import UNKNOWN
 from tests.data.tables import cells
 
 LABEL = Binary("y", "0", "1")
@@ -23,7 +23,7 @@ def fitted(label=LABEL, use=None, max_values=10_000, **columns):
         for half in slice(rows // 2), slice(rows // 2, None):
             yield sample[name][half], weights[half]
 
-    training = Training(read, rows, sample, weights, _database.shared(), 2, max_values)
+    training = Training(read, rows, sample, weights, database.shared(), 2, max_values)
     return *infer(training, label, {name: use for name in sample if name != "y"}, []), sample
 
 

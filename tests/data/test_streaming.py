@@ -3,10 +3,11 @@ import contextlib
 import numpy as np
 import pytest
 
-from oarlock.data import _piles, _split
+from oarlock.data import _piles
 from oarlock.data._piles import Batches, Piles
 from oarlock.data._shelf import Shelf
-from oarlock.data._split import HELD, TRAINED
+from oarlock.fitting.ingest import _split
+from oarlock.fitting.ingest._split import HELD, TRAINED
 from tests.data.tables import cells
 
 ROWS = 5003

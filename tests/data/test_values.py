@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oarlock.columns._arrow import is_list
+from oarlock.columns.arrow import is_list
 from oarlock.data._cells import TEXT as TEXT_TYPE
 from oarlock.data._spelling import canonical, canonical_value
 from oarlock.data._values import as_chunk

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from oarlock.models._towers import TOWERS
+from oarlock.models.ranking._interactions import TOWERS
 
 FIELDS, DIM, HIDDEN, BATCH = 4, 3, (5, 6), 7
 

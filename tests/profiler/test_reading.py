@@ -140,7 +140,7 @@ def test_a_folder_of_links(steps):
 
 def test_batches_of_events_change_nothing(steps, monkeypatch):
     whole = ol.profiler.read(steps).to_dict()
-    monkeypatch.setattr("oarlock.profiler._xplane._BATCH", 2)
+    monkeypatch.setattr("oarlock.profiler.xplane._BATCH", 2)
     assert ol.profiler.read(steps).to_dict() == whole
 
 

@@ -21,8 +21,8 @@ import jax
 import pytest
 
 import oarlock as ol
-from oarlock import _remote
-from oarlock.profiler import _continuous, _rpc
+from oarlock._base import remote
+from oarlock.profiler import _continuous, rpc
 from oarlock.profiler._analysis import AnalysisServer
 from oarlock.profiler._wire import messages
 from tests import hosts
@@ -56,7 +56,7 @@ def worker():
                 "Profile": lambda request, context: messages.ProfileResponse(**profile(context)),
                 "Terminate": lambda request, _: terminate(request) or messages.TerminateResponse(),
             }
-            return stack.enter_context(_rpc.Server(0, _rpc.PROFILER, methods)).address
+            return stack.enter_context(rpc.Server(0, rpc.PROFILER, methods)).address
 
         yield make
 
@@ -72,8 +72,8 @@ def reply(name="dot.1"):
 
 
 def call(address, service, method, **fields):
-    request, response = _rpc.messages_of(method)
-    with _rpc.connect(address) as channel:
+    request, response = rpc.messages_of(method)
+    with rpc.connect(address) as channel:
         data = channel.unary_unary(f"/{service}/{method}")(
             request(**fields).SerializeToString(), 30
         )
@@ -106,7 +106,7 @@ def test_our_client_captures_from_jaxs_server(tmp_path):
 
 
 def test_monitor(job, capsys):
-    result = call(job, _rpc.PROFILER, "Monitor", duration_ms=200).monitor_result
+    result = call(job, rpc.PROFILER, "Monitor", duration_ms=200).monitor_result
     assert 5 < result.step_time_ms_min <= result.step_time_ms_avg <= result.step_time_ms_max
     assert 0 < result.infeed_percent_avg <= result.device_idle_time_percent < 100
     assert math.isnan(result.matrix_unit_utilization_percent)
@@ -118,16 +118,16 @@ def test_terminate_ends_a_capture_and_keeps_its_data(server, job, tmp_path):
     request = messages.ProfileRequest(
         opts={"duration_ms": 60_000}, session_id="long", repository_root=str(tmp_path)
     )
-    with _rpc.connect(job) as channel:
-        future = _rpc.call(channel, "Profile", request, 30)
+    with rpc.connect(job) as channel:
+        future = rpc.call(channel, "Profile", request, 30)
         while not server._captures:
             time.sleep(0.01)
-        call(job, _rpc.PROFILER, "Terminate", session_id="another")
+        call(job, rpc.PROFILER, "Terminate", session_id="another")
         time.sleep(0.3)
         with pytest.raises(grpc.RpcError, match="cannot start") as second:
-            call(job, _rpc.PROFILER, "Profile", duration_ms=10)
+            call(job, rpc.PROFILER, "Profile", duration_ms=10)
         assert second.value.code() == grpc.StatusCode.INTERNAL and not future.done()
-        call(job, _rpc.PROFILER, "Terminate", session_id="long")
+        call(job, rpc.PROFILER, "Terminate", session_id="long")
         (tool,) = future.result().tool_data
     assert tool.name == "xplane.pb" and b"hlo_op" in tool.data
     assert not list(tmp_path.iterdir())
@@ -143,7 +143,7 @@ def test_terminate_ends_a_capture_and_keeps_its_data(server, job, tmp_path):
 )
 def test_duration_and_size_are_capped(server, fields, code):
     with pytest.raises(grpc.RpcError) as error:
-        call(server.address, _rpc.PROFILER, "Profile", **fields)
+        call(server.address, rpc.PROFILER, "Profile", **fields)
     assert error.value.code().name == code
 
 
@@ -216,7 +216,7 @@ def test_an_address_that_does_not_answer(tmp_path, capsys, monkeypatch, is_liste
 @pytest.mark.parametrize("address", ["localhost", "a/b:1", "grpc://a:1", "a:port", "a:70000", ""])
 def test_a_bad_address(address):
     with pytest.raises(ValueError, match="HOST:PORT"):
-        _rpc.split(address)
+        rpc.split(address)
 
 
 class TestContinuous:
@@ -328,7 +328,7 @@ while not server._continuous._turn.locked():
 
     @pytest.mark.parametrize("has_room_elsewhere", [True, False])
     def test_a_failed_write_costs_no_data(self, address, tmp_path, monkeypatch, has_room_elsewhere):
-        def write(file, data, write=_remote.write):
+        def write(file, data, write=remote.write):
             if not (has_room_elsewhere and str(file).startswith(str(spare))):
                 raise OSError(errno.ENOSPC, "Full", file)
             write(file, data)
@@ -346,7 +346,7 @@ while not server._continuous._turn.locked():
 
         (spare := tmp_path / "spare").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(spare))
-        monkeypatch.setattr(_remote, "write", write)
+        monkeypatch.setattr(remote, "write", write)
         for take, steps in (record, [1]), (snapshot, [2, 3]):
             with pytest.raises(OSError, match="Full") as raised:
                 take()
@@ -370,7 +370,7 @@ while not server._continuous._turn.locked():
     def test_xprofs_client_and_xlas_status_codes(self, address, xprof, tmp_path):
         def refusal(method):
             with pytest.raises(grpc.RpcError) as error:
-                call(address, _rpc.PROFILER, method)
+                call(address, rpc.PROFILER, method)
             return error.value.code().name
 
         xprof.start_continuous_profiling(address, {})
@@ -390,7 +390,7 @@ class TestAnalysis:
         self.workers = [worker(lambda _, name=name: reply(name)) for name in ("first", "second")]
         with AnalysisServer("0", str(tmp_path / "own"), self.workers) as server:
             self.address = server.address
-            yield lambda method, **fields: call(server.address, _rpc.ANALYSIS, method, **fields)
+            yield lambda method, **fields: call(server.address, rpc.ANALYSIS, method, **fields)
 
     def test_a_session_is_captured_listed_and_converted(self, front, tmp_path):
         made = front("NewSession", session_id="a", repository_root=str(tmp_path / "elsewhere"))

@@ -5,17 +5,17 @@ import pyarrow as pa
 import pytest
 
 from oarlock.data._cells import TEXT, Cells
-from oarlock.data._crosses import Cross
-from oarlock.data._curves import Curve, Popularity
-from oarlock.data._declared import Declaration, Declared
-from oarlock.data._labels import Binary, Classes, Quantity
 from oarlock.data._piles import Piles
-from oarlock.data._schema import Schema
 from oarlock.data._shelf import Shelf
-from oarlock.data._views import Category, Number
-from oarlock.training.ranking._report import _curves, _measuring
-from oarlock.training.ranking._report._columns import Columns
-from oarlock.training.ranking._report._findings import Rates
+from oarlock.fitting.report import _curves, _measuring
+from oarlock.fitting.report._columns import Columns
+from oarlock.fitting.report._findings import Rates
+from oarlock.models.schema._crosses import Cross
+from oarlock.models.schema._curves import Curve, Popularity
+from oarlock.models.schema._declared import Declaration, Declared
+from oarlock.models.schema._labels import Binary, Classes, Quantity
+from oarlock.models.schema._schema import Schema
+from oarlock.models.schema._views import Category, Number
 
 CLICK = Binary("y", "0", "1")
 CHOICES = {

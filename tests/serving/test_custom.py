@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.embedding import _rows
+from oarlock._base import batches
 from tests.training.models import ADAM, assert_close, line, mesh_of
 
 FIXTURE = Path(__file__).parent / "export-v1"
@@ -63,7 +63,7 @@ def test_an_export_predicts_as_its_trainer_does_for_any_batch_size(exported):
     del batch["label"]
     with jax.default_matmul_precision("highest"):
         for size in (0, 1, 5, 4100):
-            actual = model.predict(_rows.take(batch, np.arange(size)))
+            actual = model.predict(batches.take(batch, np.arange(size)))
             assert_close(actual, {name: values[:size] for name, values in expected.items()})
     assert not model._tables["plain"].values.flags.owndata
     program = jax.export.deserialize(bytearray((folder / "float/dense.stablehlo").read_bytes()))

@@ -11,8 +11,8 @@ import optax
 import pytest
 
 import oarlock as ol
-from oarlock._files import replacing
-from oarlock.serving import _format, _mapping
+from oarlock._base.files import replacing
+from oarlock.storage.exports import _format, _mapping
 
 ROWS = 20_000
 EVERY_ID = {"ids": {"item": np.arange(ROWS)}}

@@ -6,8 +6,8 @@ import pytest
 import s3fs
 
 import oarlock as ol
-from oarlock import _remote
-from oarlock.training._folder import Folder
+from oarlock._base import remote
+from oarlock.training.folder import Folder
 from tests.training.models import assert_equal, line
 
 
@@ -31,25 +31,25 @@ def test_a_folders_small_files(place):
 
 def test_files_and_folders_go_up_and_come_back(place):
     files = {"x.csv.gz": b"1", "deep/er/*": b"2", "empty": b""}
-    with _remote.uploading(place) as local:
+    with remote.uploading(place) as local:
         for name, contents in files.items():
-            _remote.write(local / name, contents)
-    with _remote.uploading(f"{place}/x.csv") as local:
+            remote.write(local / name, contents)
+    with remote.uploading(f"{place}/x.csv") as local:
         local.write_bytes(b"3")
-    with _remote.fetched(place) as local:
+    with remote.fetched(place) as local:
         found = {str(p.relative_to(local)): p.read_bytes() for p in local.rglob("*") if p.is_file()}
     assert found == files | {"x.csv": b"3"}
-    with _remote.fetched(f"{place}/x.csv") as local:
+    with remote.fetched(f"{place}/x.csv") as local:
         assert (local.name, local.read_bytes()) == ("x.csv", b"3")
-    assert local.exists() != _remote.is_remote(place)
+    assert local.exists() != remote.is_remote(place)
 
 
 def test_nothing_is_uploaded_after_an_error_which_stays_as_it_was(bucket, s3):
-    with pytest.raises(KeyError), _remote.reaching(bucket), _remote.uploading(f"{bucket}/x") as x:
+    with pytest.raises(KeyError), remote.reaching(bucket), remote.uploading(f"{bucket}/x") as x:
         x.write_bytes(b"half")
         raise KeyError
     assert not s3.find(bucket)
-    with pytest.raises(FileNotFoundError, match=f"{bucket}/x"), _remote.fetched(f"{bucket}/x"):
+    with pytest.raises(FileNotFoundError, match=f"{bucket}/x"), remote.fetched(f"{bucket}/x"):
         pass
 
 
@@ -62,7 +62,7 @@ def test_a_key_with_the_right_to_only_its_own_prefix(bucket, server):
 @pytest.fixture
 def new_client(monkeypatch):
     """Forgets the clients, which have read the environment already."""
-    monkeypatch.setattr(_remote, "_reached", set())
+    monkeypatch.setattr(remote, "_reached", set())
     monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
 
 
@@ -86,7 +86,7 @@ def test_a_store_that_is_out_of_reach(bucket, server, monkeypatch, new_client, f
         if fault in ("closed", "silent"):
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{other.getsockname()[1]}")
         if fault == "silent":
-            monkeypatch.setattr(_remote, "_FIRST_ANSWER_S", 0.5)
+            monkeypatch.setattr(remote, "_FIRST_ANSWER_S", 0.5)
             other.listen()
         with pytest.raises(OSError, match=message) as caught:
             line(folder=url)

@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import oarlock as ol
-from oarlock import _mirror
+from oarlock._base import mirror
 from oarlock.training import WarmStart, load_batch
 from tests.processes import launch, wait_until
 from tests.training.models import (
@@ -126,7 +126,7 @@ def test_damage_sends_a_run_back_but_an_outage_does_not(run, server, s3, downloa
 
 
 def test_logs_arrive_while_it_trains(run, s3, monkeypatch):
-    monkeypatch.setattr(_mirror, "_PUSH_EVERY_S", 0.05)
+    monkeypatch.setattr(mirror, "_PUSH_EVERY_S", 0.05)
 
     def wait(trainer, record):
         file = f"{run}/metrics.jsonl"

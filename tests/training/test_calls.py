@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import oarlock as ol
+from oarlock.storage.checkpoints import _format, _orbax
 from oarlock.training import EarlyStopping
-from oarlock.training.checkpoints import _format, _orbax
 from tests.training.models import (
     SGD,
     assert_close,

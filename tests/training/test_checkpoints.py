@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import oarlock as ol
-from oarlock.parallel._regions import overlap
+from oarlock.storage.regions import overlap
 from oarlock.training import WarmStart
 from tests.training.models import (
     ADAM,
@@ -68,7 +68,7 @@ def test_a_resumed_run_keeps_every_bit(backend, tmp_path):
     ids=["rows", "columns"],
 )
 def test_state_survives_any_change_of_devices(tmp_path, monkeypatch, rule, sharding):
-    monkeypatch.setattr("oarlock.training.checkpoints._shards._PIECE_BYTES", 48)
+    monkeypatch.setattr("oarlock.storage.checkpoints._shards._PIECE_BYTES", 48)
     batches = click_batches([12] * 4)
     trainer, embedding = clicks(mesh_of(4), rule, sharding, folder=tmp_path)
     trainer.train(batches, max_steps=3)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.embedding import _rows
-from oarlock.parallel import _processes
+from oarlock._base import batches as _rows
+from oarlock.runtime import joining
 from oarlock.training import BinaryMetrics
 from tests.processes import launch
 from tests.training.models import assert_close, assert_equal, click_batches, clicks, contents
@@ -15,7 +15,7 @@ from tests.training.models import assert_close, assert_equal, click_batches, cli
 def test_two_processes_with_any_feed_equal_one_and_share_its_checkpoints(tmp_path):
     code = """
     import pickle, pytest
-    from oarlock.embedding._rows import checked, take
+    from oarlock._base.batches import checked, take
     from oarlock.training import BinaryMetrics
     from tests.training.models import *
 
@@ -70,6 +70,6 @@ def test_a_process_waits_for_the_coordinators_name(monkeypatch, capsys):
         return resolve("127.0.0.1", *arguments)
 
     monkeypatch.setattr(socket, "getaddrinfo", late)
-    monkeypatch.setattr(_processes.time, "sleep", lambda seconds: None)
-    assert _processes._own_address("pod-0:7000") == "127.0.0.1"
+    monkeypatch.setattr(joining.time, "sleep", lambda seconds: None)
+    assert joining._own_address("pod-0:7000") == "127.0.0.1"
     assert "Waiting up to 300 s for the name 'pod-0'" in capsys.readouterr().err

@@ -50,7 +50,7 @@ def test_tables_learn_as_in_a_loop_of_ones_own_without_padding(backend):
         trainer, embedding = clicks(mesh, rule, "rows", micro_batches=2)
         params, moments, (weights, _) = contents(trainer, embedding)
         trainer.train(batches, epochs=1)
-        alone = ol.Embedding(embedding._features)
+        alone = ol.Embedding(embedding.features)
         with pytest.warns(UserWarning, match="sharding='rows', but the Embedding has no mesh"):
             state = alone.init(jax.random.key(0), weights={"t": weights})
 

@@ -88,7 +88,7 @@ def _launch(
     stall_limit: StallLimit = 600,
 ) -> None:
     """Run a script in several processes that form one JAX job."""
-    from oarlock.cli._supervisor import Layout, supervise
+    from oarlock.runtime.supervisor import Layout, supervise
 
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
     if not script.is_file():

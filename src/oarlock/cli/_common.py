@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oarlock._checks import printable
+from oarlock._base.checks import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Data = Annotated[

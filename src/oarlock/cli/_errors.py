@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from oarlock._checks import describe_error, printable
+from oarlock._base.checks import describe_error, printable
 
 
 class UserError(Exception):

@@ -14,8 +14,8 @@ _Run = Annotated[str, typer.Argument(help="The folder that `oarlock train` or `e
 
 
 def _model(run: str) -> Any:
-    from oarlock._cache import keep_programs
-    from oarlock.training.ranking._scoring import model_at
+    from oarlock._base.cache import keep_programs
+    from oarlock.serving._scoring import model_at
 
     keep_programs()
     return model_at(run, note)
@@ -32,7 +32,7 @@ def _evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a trained model on labelled files."""
-    from oarlock.training.ranking._scoring import evaluate
+    from oarlock.serving._scoring import evaluate
 
     metrics = evaluate(_model(run), data, weight, group_by, note)
     print(json.dumps(metrics) if as_json else "\n".join(summary(metrics)))
@@ -46,7 +46,7 @@ def _predict(
     keep: Annotated[list[str] | None, typer.Option(help="A column to copy from the input.")] = None,
 ) -> None:
     """Write each row's probability, class or quantity, in input order."""
-    from oarlock.training.ranking._scoring import predict
+    from oarlock.serving._scoring import predict
 
     rows = predict(_model(run), data, out, keep or [], note)
     print(f"Wrote {rows:,} predictions to {out}.")
@@ -59,7 +59,7 @@ def _export(
     int8: Annotated[bool, typer.Option("--int8", help="Store tables in 8 bits.")] = False,
 ) -> None:
     """Write the best model without its optimizers, for serving."""
-    from oarlock.serving._format import check_unused
+    from oarlock.storage.exports import check_unused
 
     check_unused(out)
     _model(run)._export(out, int8)

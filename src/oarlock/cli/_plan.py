@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oarlock._checks import describe_error
+from oarlock._base.checks import describe_error
 from oarlock.cli._common import Json, note
 from oarlock.cli._flags import Command
 
 if TYPE_CHECKING:
     from oarlock.cost._compare import Comparison
-    from oarlock.training.ranking._planning import Described
+    from oarlock.fitting._planning import Described
 
 app = typer.Typer()
 
@@ -57,10 +57,9 @@ def _plan(
     as_json: Json = False,
 ) -> None:
     """Say whether a job will fit on some hardware, and how fast it will be."""
-    from oarlock import _remote
-    from oarlock.cost import _hardware, _sweep
-    from oarlock.embedding import _planning
-    from oarlock.training.ranking._planning import describe
+    from oarlock.cost import devices as _hardware
+    from oarlock.embedding.planner import _planning, _sweep
+    from oarlock.fitting._planning import describe
 
     counts = list(map(_count, _listed(devices)))
     if memory is not None:
@@ -80,7 +79,9 @@ def _plan(
         for plan in _planning.plans(features, traffic, True, kind, counts, budget)
     ]
     if html is not None:
-        _remote.write(html, _sweep.page_of(" ".join(job), plans))
+        from oarlock._base import remote
+
+        remote.write(html, _sweep.page_of(" ".join(job), plans))
         note(f"Wrote {html}.")
     is_sweep = sweep or len(plans) > 1
     if as_json:
@@ -98,7 +99,7 @@ def _listed(given: list[str] | None) -> list[str]:
 
 
 def _count(text: str) -> int:
-    from oarlock.cost._planner import MOST_DEVICES
+    from oarlock.embedding.planner._planner import MOST_DEVICES
 
     if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MOST_DEVICES):
         raise ValueError(f"--devices takes numbers from 1 to {MOST_DEVICES:,}, got {text!r}.")
@@ -107,12 +108,13 @@ def _count(text: str) -> int:
 
 def _compared(described: "Described", path: str | None, named: Any) -> "Comparison | None":
     """For the devices that ran the profile. `named` stands for a kind that is not in our list."""
-    from oarlock import _remote, cost, profiler
-    from oarlock.cost._hardware import for_device
+    from oarlock import cost, profiler
+    from oarlock._base import remote
+    from oarlock.cost.devices import for_device
     from oarlock.embedding import Embedding
 
     run = described.run
-    if path is None and (run is None or "plugins" not in _remote.names(run)):
+    if path is None and (run is None or "plugins" not in remote.names(run)):
         return None
     try:
         profile = profiler.read(path or run or "")

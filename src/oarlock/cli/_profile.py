@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from oarlock._checks import check_choice, check_integer, printable
+from oarlock._base.checks import check_choice, check_integer, printable
 from oarlock.cli._common import Json, note
 from oarlock.cli._flags import Command
 

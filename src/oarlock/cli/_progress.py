@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from oarlock._checks import printable
-from oarlock.data._labels import Binary, Classes
-from oarlock.data._uses import in_words
+from oarlock._base.checks import printable
 from oarlock.embedding.kernels import describe
+from oarlock.fitting._job import Job, Stage
+from oarlock.fitting.ingest._uses import in_words
+from oarlock.models.schema._labels import Binary, Classes
+from oarlock.serving._measures import CONSTANT
 from oarlock.training import Hook, ProfileServer, Profiling, Trainer
-from oarlock.training.ranking._job import Job, Stage
-from oarlock.training.ranking._measures import CONSTANT
 
 _MODELS = {"linear": "Linear", "fm": "FM", "deepfm": "DeepFM", "dlrm": "DLRM", "dcnv2": "DCNv2"}
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from oarlock._checks import printable
+from oarlock._base.checks import printable
 from oarlock.cli._common import note
 from oarlock.cli._flags import Command
 
@@ -19,7 +19,7 @@ def _report(
     ] = None,
 ) -> None:
     """Write one offline page on a run, finished or not."""
-    from oarlock.training.ranking._report._writing import write_page
-    from oarlock.training.ranking._run import RunFolder
+    from oarlock.fitting._run import RunFolder
+    from oarlock.fitting.report._writing import write_page
 
     print(printable(f"Wrote {write_page(RunFolder(run), out, note)}."))

@@ -82,7 +82,7 @@ def _train(
     as_json: Json = False,
 ) -> None:
     """Train a model that predicts a column, and keep the best one. Run it again to resume."""
-    from oarlock.cli._supervisor import Layout, supervise
+    from oarlock.runtime.supervisor import Layout, supervise
 
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
     _check_eval_files(context.obj.arguments, data)
@@ -91,12 +91,12 @@ def _train(
 
     import jax
 
-    from oarlock._cache import keep_programs
+    from oarlock._base.cache import keep_programs
     from oarlock.cli._progress import TrainingDisplay
+    from oarlock.fitting._config import Config
+    from oarlock.fitting._fit import fit
     from oarlock.training import ProfileServer
-    from oarlock.training._pace import Period
-    from oarlock.training.ranking._config import Config
-    from oarlock.training.ranking._fit import fit
+    from oarlock.training.periods import Period
 
     Period.parse("--checkpoint-every", checkpoint_every)
     settings = Config.of(

@@ -11,11 +11,12 @@ import jax
 
 from oarlock import cli
 from oarlock.cli._errors import UserError, as_user_error
-from oarlock.parallel import _link, _messages, initialize
+from oarlock.parallel import initialize
+from oarlock.runtime import heartbeat, messages
 
 
 def main(settings: dict[str, Any], arguments: list[str]) -> None:
-    _link.attach(settings["link"])
+    heartbeat.attach(settings["link"])
     try:
         with as_user_error():
             _join(settings)
@@ -24,21 +25,21 @@ def main(settings: dict[str, Any], arguments: list[str]) -> None:
         except SystemExit as stop:
             if stop.code:
                 raise
-        _messages.wait_for_all()
+        messages.wait_for_all()
     except UserError as error:
-        _link.fail(f"{error}\n", 2)
+        heartbeat.fail(f"{error}\n", 2)
     except SystemExit as stop:
         if isinstance(stop.code, int):
-            _link.fail("", stop.code)
-        _link.fail(f"{stop.code}\n", 1)
+            heartbeat.fail("", stop.code)
+        heartbeat.fail(f"{stop.code}\n", 1)
     except KeyboardInterrupt:
-        _link.fail("", 130)
+        heartbeat.fail("", 130)
     except BaseException as error:
         could_be_a_peers = isinstance(
-            error, _messages.ChannelClosedError | jax.errors.JaxRuntimeError
+            error, messages.ChannelClosedError | jax.errors.JaxRuntimeError
         )
         text = f"Process {_rank(settings)} failed:\n{traceback.format_exc()}"
-        _link.fail(text, 1, is_consequence=could_be_a_peers)
+        heartbeat.fail(text, 1, is_consequence=could_be_a_peers)
 
 
 def _join(settings: dict[str, Any]) -> None:

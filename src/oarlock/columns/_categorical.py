@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock._bags import Bags, filtered
-from oarlock._checks import check_integer
-from oarlock.columns import _arrow
+from oarlock._base.bags import Bags, filtered
+from oarlock._base.checks import check_integer
+from oarlock.columns import arrow
 
 MAX_BUCKETS = 2**63 - 1
 
@@ -25,7 +25,7 @@ class Column(abc.ABC):
 
     def encode(self, table: Any) -> Bags:
         """A bag of int64 ids for each row of an Arrow, pandas or Polars table, or of a dict."""
-        values, lengths = _arrow.flat(table, self.key)
+        values, lengths = arrow.flat(table, self.key)
         return self._bags(values, lengths, None)
 
     def _bags(self, values: pa.Array, lengths: Any, weights: Any) -> Bags:
@@ -41,7 +41,7 @@ class Column(abc.ABC):
 
     @abc.abstractmethod
     def __init__(self, key: str, buckets: int) -> None:
-        _arrow.check_key(key)
+        arrow.check_key(key)
         self.key, self.buckets = key, check_integer(f"{key!r}: buckets", buckets, 1, MAX_BUCKETS)
 
 
@@ -52,7 +52,7 @@ class Hashed(Column):
         super().__init__(key, buckets)
 
     def _ids(self, values: pa.Array, lengths: Any) -> tuple[Any, Any]:
-        hashes = _arrow.fingerprints(_arrow.as_bytes(self.key, values))
+        hashes = arrow.fingerprints(arrow.as_bytes(self.key, values))
         return hashes % np.uint64(self.buckets), None
 
 
@@ -100,11 +100,11 @@ class Vocabulary(Column):
         return cls(key, read_lines(Path(path)), oov_buckets, default)
 
     def _ids(self, values: pa.Array, lengths: Any) -> tuple[Any, Any]:
-        text = _arrow.as_bytes(self.key, values)
+        text = arrow.as_bytes(self.key, values)
         ids = pc.index_in(text, self._values).fill_null(-1).to_numpy().astype(np.int64)
         is_unknown = ids < 0
         if self._oov_buckets:
-            hashes = _arrow.fingerprints(text.filter(is_unknown)) % np.uint64(self._oov_buckets)
+            hashes = arrow.fingerprints(text.filter(is_unknown)) % np.uint64(self._oov_buckets)
             ids[is_unknown] = len(self._values) + hashes.astype(np.int64)
         elif self._default is not None:
             ids[is_unknown] = self._default
@@ -123,7 +123,7 @@ class Identity(Column):
 
     def _ids(self, values: pa.Array, lengths: Any) -> tuple[Any, Any]:
         # The largest unsigned ones turn negative, and so are still outside.
-        ids = _arrow.integers(self.key, values).to_numpy().astype(np.int64)
+        ids = arrow.integers(self.key, values).to_numpy().astype(np.int64)
         if self._default is not None:
             ids[(ids < 0) | (ids >= self.buckets)] = self._default
         return ids, None

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._bags import Bags, filtered, places, positions, starts_of
-from oarlock._checks import check_integer
-from oarlock.columns import _arrow
+from oarlock._base.bags import Bags, filtered, places, positions, starts_of
+from oarlock._base.checks import check_integer
+from oarlock.columns import arrow
 from oarlock.columns._categorical import Column, Hashed, Identity, Vocabulary
 from oarlock.columns._numeric import Bucketized
 
@@ -66,19 +66,19 @@ class Weighted(Column):
             raise TypeError(
                 f"Only a column with one id for each value takes weights, got {column!r}."
             )
-        _arrow.check_key(weights)
+        arrow.check_key(weights)
         self._column, self._weights = column, weights
         super().__init__(column.key, column.buckets)
 
     def encode(self, table: Any) -> Bags:
-        values, lengths = _arrow.flat(table, self.key)
-        weights, counts = _arrow.flat(table, self._weights)
+        values, lengths = arrow.flat(table, self.key)
+        weights, counts = arrow.flat(table, self._weights)
         if len(odd := np.flatnonzero(lengths != counts)):
             raise ValueError(
                 f"Row {odd[0]} has {lengths[odd[0]]} values in {self.key!r}, but "
                 f"{counts[odd[0]]} weights in {self._weights!r}."
             )
-        return self._column._bags(values, lengths, _arrow.floats(self._weights, weights))
+        return self._column._bags(values, lengths, arrow.floats(self._weights, weights))
 
 
 class Sequence(Column):
@@ -121,10 +121,10 @@ def _hashable(table: Any, key: str | Column) -> Bags:
     """Text enters a cross as its fingerprint, and an integer as it is."""
     if not isinstance(key, str):
         return key.encode(table)
-    values, lengths = _arrow.present(table, key)
-    if _arrow.is_text(values):
-        return Bags(_arrow.fingerprints(_arrow.as_bytes(key, values)), lengths)
-    return Bags(_arrow.integers(key, values).to_numpy(), lengths)
+    values, lengths = arrow.present(table, key)
+    if arrow.is_text(values):
+        return Bags(arrow.fingerprints(arrow.as_bytes(key, values)), lengths)
+    return Bags(arrow.integers(key, values).to_numpy(), lengths)
 
 
 def _joined(a: NDArray[np.uint64], b: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock._bags import places
-from oarlock._checks import check_integer
-from oarlock.columns import _arrow
+from oarlock._base.bags import places
+from oarlock._base.checks import check_integer
+from oarlock.columns import arrow
 from oarlock.columns._categorical import Column
 
 
@@ -23,12 +23,12 @@ class Bucketized(Column):
         given = np.array(list(boundaries), np.float64)
         if given.ndim != 1 or not len(given) or not (np.diff(given, prepend=-np.inf) > 0).all():
             raise ValueError(f"The boundaries of {key!r} must be one or more rising numbers.")
-        self._boundaries = _arrow.floats(key, pa.array(given))
+        self._boundaries = arrow.floats(key, pa.array(given))
         self._width = None if width is None else check_integer(f"{key!r}: width", width, 1)
         super().__init__(key, (len(given) + 1) * (width or 1))
 
     def _ids(self, values: pa.Array, lengths: Any) -> tuple[Any, Any]:
-        ids = np.searchsorted(self._boundaries, _arrow.floats(self.key, values), side="right")
+        ids = np.searchsorted(self._boundaries, arrow.floats(self.key, values), side="right")
         if self._width is not None:
             _check_width(self.key, lengths, self._width)
             ids += places(lengths) * (len(self._boundaries) + 1)
@@ -46,20 +46,20 @@ class Numeric:
         default: float | None = None,
         normalizer: Callable[[NDArray[np.float32]], Any] | None = None,
     ) -> None:
-        _arrow.check_key(key)
+        arrow.check_key(key)
         self.key, self._width = key, check_integer(f"{key!r}: width", width, 1)
         self._default, self._normalizer = default, normalizer
 
     def encode(self, table: Any) -> NDArray[np.float32]:
         """Of shape [rows, width]."""
-        values, lengths = _arrow.present(table, self.key)
+        values, lengths = arrow.present(table, self.key)
         _check_width(self.key, lengths, self._width)
         if self._default is None and not lengths.all():
             raise ValueError(
                 f"Column {self.key!r} is missing in row {lengths.argmin()}. Give it a default."
             )
         numbers = np.full((len(lengths), self._width), self._default or 0, np.float32)
-        numbers[lengths > 0] = _arrow.floats(self.key, values).reshape(-1, self._width)
+        numbers[lengths > 0] = arrow.floats(self.key, values).reshape(-1, self._width)
         return np.asarray(self._normalizer(numbers), np.float32) if self._normalizer else numbers
 
 

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from oarlock.cost._compare import compare
-    from oarlock.cost._estimate import estimate
-    from oarlock.cost._hardware import Hardware, hardware
     from oarlock.cost._measure import measure
-    from oarlock.cost._plan import Plan
     from oarlock.cost._records import Cost
-    from oarlock.cost._traffic import Traffic
+    from oarlock.cost.devices import Hardware, hardware
+    from oarlock.cost.estimator import estimate
+    from oarlock.cost.plans import Plan
+    from oarlock.cost.traffic import Traffic
 
 _MODULES = {
     "Cost": "_records",
-    "Hardware": "_hardware",
-    "Plan": "_plan",
-    "Traffic": "_traffic",
+    "Hardware": "devices",
+    "Plan": "plans",
+    "Traffic": "traffic",
     "compare": "_compare",
-    "estimate": "_estimate",
-    "hardware": "_hardware",
+    "estimate": "estimator",
+    "hardware": "devices",
     "measure": "_measure",
 }
 __all__ = ["Cost", "Hardware", "Plan", "Traffic", "compare", "estimate", "hardware", "measure"]

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from scipy.optimize import least_squares  # type: ignore[import-untyped]
 
-from oarlock.cost._estimate import Traced, analyse
-from oarlock.cost._hardware import Hardware
 from oarlock.cost._measure import Runner
-from oarlock.cost._rates import PRODUCTS, unit_seconds
+from oarlock.cost.devices import Hardware
+from oarlock.cost.estimator import Traced, analyse
+from oarlock.cost.rates import PRODUCTS, unit_seconds
 
 #: How strongly the prices keep their nominal ratios, for those that the timings hardly determine.
 _PULL = 0.15

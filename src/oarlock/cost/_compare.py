@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock._checks import printable
-from oarlock.cost._plan import Plan
+from oarlock._base.checks import printable
 from oarlock.cost._records import Cost, Op
-from oarlock.report._numbers import format_seconds
+from oarlock.cost.plans import Plan
+from oarlock.html.numbers import format_seconds
 
 _LISTED_LINES = 10
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from oarlock._base.table_call import TableCall
 from oarlock._compat.jaxprs import Origin
 from oarlock._compat.operations import Labels
-from oarlock.cost._rules import Tensor, kind_of
-from oarlock.cost._traffic import TableCall
+from oarlock.cost.rules import Tensor, kind_of
 
 #: The mesh axes that split one dimension, each with its size.
 Axes = tuple[tuple[Any, int], ...]

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import jax
 
-from oarlock import _cache
+from oarlock._base import cache
+from oarlock._base.files import replacing
 from oarlock._compat import first_device
-from oarlock._files import replacing
-from oarlock.cost import _host
-from oarlock.cost._hardware import Hardware, nominal
+from oarlock.cost import host
+from oarlock.cost.devices import Hardware, nominal
 
 #: Raise it when the resources or the micro-benchmarks change.
 _VERSION = 1
@@ -26,17 +26,17 @@ _QUIETER = 0.2
 def local() -> Hardware:
     device = first_device()
     base = nominal(device.platform, device.device_kind)
-    memory = (device.memory_stats() or {}).get("bytes_limit") or _host.memory_bytes()
+    memory = (device.memory_stats() or {}).get("bytes_limit") or host.memory_bytes()
     base = dataclasses.replace(base, name="local", memory_bytes=memory)
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads(cache_file().read_text())
         # Prices from a busy machine are kept only until it is quieter.
-        if (quieter := saved["free_share"] + _QUIETER) > 1 or _host.free_share() < quieter:
+        if (quieter := saved["free_share"] + _QUIETER) > 1 or host.free_share() < quieter:
             return _calibrated(base, saved["unit_seconds"])
     from oarlock.cost._calibrate import calibrate
 
-    before, prices = _host.free_share(), calibrate(base)
-    share = min(before, _host.free_share())
+    before, prices = host.free_share(), calibrate(base)
+    share = min(before, host.free_share())
     saved = {"version": _VERSION, "free_share": share, "unit_seconds": prices}
     # Where the folder cannot be written, the next process calibrates again.
     with contextlib.suppress(OSError):
@@ -48,10 +48,10 @@ def local() -> Hardware:
 
 def cache_file() -> Path:
     """Machines may share a home folder, so the name depends on what the rates do."""
-    cores, flags = _host.cores(), os.environ.get("XLA_FLAGS", "")
+    cores, flags = host.cores(), os.environ.get("XLA_FLAGS", "")
     machine = platform.node(), cores, first_device().device_kind, jax.__version__, flags
     digest = hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
-    return _cache.folder() / f"local-v{_VERSION}-{digest}.json"
+    return cache.folder() / f"local-v{_VERSION}-{digest}.json"
 
 
 def _calibrated(base: Hardware, prices: dict[str, float]) -> Hardware:

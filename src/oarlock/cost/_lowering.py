@@ -1,8 +1,8 @@
 """Rewrites that XLA makes before it fuses, where they change a program's time or memory."""
 
+from oarlock._base.tpu import LANES, WIDEST_UNCOPIED
 from oarlock._compat import operations
 from oarlock.cost._graph import Graph, Node, Value
-from oarlock.cost._layout import LANES, WIDEST_UNCOPIED
 from oarlock.cost._library import store_operands
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")

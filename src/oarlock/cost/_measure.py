@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oarlock._checks import check_integer
+from oarlock._base.checks import check_integer
 from oarlock._compat import jaxprs
-from oarlock.cost import _hardware
-from oarlock.cost._estimate import Traced, analyse, pair_donations
-from oarlock.cost._hardware import Hardware
+from oarlock.cost import devices
 from oarlock.cost._records import Cost
-from oarlock.cost._traffic import DEFAULT_SKEW
+from oarlock.cost.devices import Hardware
+from oarlock.cost.estimator import Traced, analyse, pair_donations
+from oarlock.cost.traffic import DEFAULT_SKEW
 
 
 def measure(
@@ -36,7 +36,7 @@ def measure(
     and each run then gets the results of the last in their place, as in a training loop.
     """
     check_integer("repeats", repeats, 1)
-    traced, resolved = Traced(fn, args, donate_argnums), _hardware.resolve(hardware)
+    traced, resolved = Traced(fn, args, donate_argnums), devices.resolve(hardware)
     arrays = list(map(_concrete, traced.names, traced.arrays))
     recorder = _Recorder()
     if any(map(_depends_on_values, traced.jaxpr.eqns)):

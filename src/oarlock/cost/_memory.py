@@ -10,7 +10,7 @@ from oarlock._compat.jaxprs import Origin
 from oarlock.cost._fusion import Kernel, fuse, sources_of
 from oarlock.cost._graph import Graph, Node, Value
 from oarlock.cost._heap import Life, packed_bytes
-from oarlock.cost._rules import Tensor, bits
+from oarlock.cost.rules import Tensor, bits
 
 
 class Held(NamedTuple):

@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock._checks import printable
-from oarlock.cost._hardware import Hardware
-from oarlock.report._numbers import format_bytes, format_seconds
+from oarlock._base.checks import printable
+from oarlock.cost.devices import Hardware
+from oarlock.html.numbers import format_bytes, format_seconds
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from typing import Any
 from oarlock._compat import operations
 from oarlock.cost._fusion import Kernel
 from oarlock.cost._graph import Node, Value
-from oarlock.cost._hardware import Hardware
-from oarlock.cost._rates import MEMORY, collective_s, table_usage, unit_seconds
-from oarlock.cost._rules import updates_of, work
+from oarlock.cost.devices import Hardware
+from oarlock.cost.rates import MEMORY, collective_s, table_usage, unit_seconds
+from oarlock.cost.rules import updates_of, work
+from oarlock.cost.traffic import distinct_rows
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Share:
 def flops_of(node: Node, skew: float) -> int | None:
     if node.call is not None:
         ids, call = sum(count for _, count in node.call.tables), node.call
-        stepped = (call.swept or call.distinct(skew)) if node.in_place else 0
+        stepped = (call.swept or distinct_rows(call, skew)) if node.in_place else 0
         # A multiply-add for each id, and about four operations for each array of a stepped row.
         return (2 * ids + 4 * call.arrays * stepped) * call.dim
     if node.kind in ("control", "free") or node.name == "convert_element_type":
@@ -71,7 +72,14 @@ def shares(kernel: Kernel, hardware: Hardware, skew: float, cached: float) -> di
     root, parts = kernel.root, {node: Share() for node in kernel.nodes}
     if root.call is not None:
         call, ids = root.call, sum(count for _, count in root.call.tables)
-        sizes = call.bags, call.distinct(skew), call.dim, call.arrays, call.row_bytes, call.swept
+        sizes = (
+            call.bags,
+            distinct_rows(call, skew),
+            call.dim,
+            call.arrays,
+            call.row_bytes,
+            call.swept,
+        )
         parts[root].usage |= table_usage(bool(root.in_place), ids, *sizes, call.decays)
         parts[root].bytes = int(parts[root].usage["memory"])
     elif not root.bodies:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from oarlock._compat import elements, jaxprs, operations
 from oarlock._compat.jaxprs import Origin
 from oarlock.cost._graph import Axes, Graph, Node, Value
-from oarlock.cost._rules import kind_of
+from oarlock.cost.rules import kind_of
 
 #: From a run: by the `id` of a while or a cond, how often each body ran for each time it did.
 Recorded = Mapping[int, list[Fraction]]

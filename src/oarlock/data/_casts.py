@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.columns._arrow import decoded, is_list, is_text
+from oarlock.columns.arrow import decoded, is_list, is_text
 from oarlock.data._cells import NUMBER, SEPARATOR, TEXT
 from oarlock.data._spelling import as_cells, tidy
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock._bags import Bags, owners, positions
+from oarlock._base.bags import Bags, owners, positions
 from oarlock.data._cells import INNER_SEPARATOR, SEPARATOR, TEXT, Cells
 from oarlock.data._spelling import canonical
 

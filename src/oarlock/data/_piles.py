@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data._schema import Encoded
 from oarlock.data._shelf import Shelf
+from oarlock.models.schema._schema import Encoded
 
 PILE_BYTES = 2**25
 

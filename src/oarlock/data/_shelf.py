@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from oarlock._files import naming
+from oarlock._base.files import naming
 
 
 class Shelf:

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.columns._arrow import is_list
-from oarlock.data import _database
+from oarlock.columns.arrow import is_list
+from oarlock.data import database
 from oarlock.data._cells import INNER_SEPARATOR, SEPARATOR, TEXT, Cells, raw
 
 _PADDING = " \t\u00a0"
@@ -187,5 +187,5 @@ def _wide_enough(array: pa.Array) -> pa.Array:
 
 
 def _selected(expression: str, array: pa.Array) -> Any:
-    with _database.shared().cursor() as cursor:
+    with database.shared().cursor() as cursor:
         return cursor.from_arrow(pa.table({"x": array})).select(expression).to_arrow_table()[0]

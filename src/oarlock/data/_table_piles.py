@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock._bags import starts_of
-from oarlock.columns._arrow import is_list, is_text
+from oarlock._base.bags import starts_of
+from oarlock.columns.arrow import is_list, is_text
 from oarlock.data import _piles
 from oarlock.data._shelf import Shelf
 

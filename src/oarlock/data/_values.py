@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oarlock._checks import suggest
+from oarlock._base.checks import suggest
 from oarlock.data._cells import TEXT, Cells, Chunk
 from oarlock.data._spelling import (
     as_cells,

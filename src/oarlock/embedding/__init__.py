@@ -1,6 +1,6 @@
 """Embedding tables: their description, lookup and sparse update."""
 
-from oarlock.embedding._bags import Bags
+from oarlock._base.id_checks import Bags
 from oarlock.embedding._dots import pairwise_dots
 from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._plain import lookup

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from oarlock.embedding._ids import Ids, Member
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Entries, Segment
+from oarlock.embedding.prepare._ids import Ids, Member
 
 
 class Batch(NamedTuple):

@@ -15,24 +15,26 @@ import numpy as np
 from jax import Array
 
 from oarlock import _compat
-from oarlock._checks import check_choice, check_integer, suggest
-from oarlock.cost._hardware import Hardware, resolve
-from oarlock.cost._plan import Plan
-from oarlock.cost._traffic import Traffic
-from oarlock.embedding import _batches, _planning, _portable, _prepare
-from oarlock.embedding._bags import integers, invalid_ids
+from oarlock._base.checks import check_choice, check_integer, suggest
+from oarlock._base.id_checks import integers, invalid_ids
+from oarlock.cost.devices import Hardware, resolve
+from oarlock.cost.plans import Plan
+from oarlock.cost.traffic import Traffic
+from oarlock.embedding import _batches, _portable
 from oarlock.embedding._engine import Engine
-from oarlock.embedding._flatten import flatten
-from oarlock.embedding._ids import Ids
-from oarlock.embedding._nest import Nest
-from oarlock.embedding._specs import Table, Unset
+from oarlock.embedding._specs import Feature, Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding._state import State, advance_clock, step_seed
 from oarlock.embedding.kernels import describe
+from oarlock.embedding.planner import _planning
+from oarlock.embedding.prepare import _prepare
+from oarlock.embedding.prepare._flatten import flatten
+from oarlock.embedding.prepare._ids import Ids
+from oarlock.embedding.prepare._nest import Nest
 from oarlock.embedding.sharded import Grid, ShardedEngine
 from oarlock.optim._base import next_step
-from oarlock.parallel._placing import from_local
-from oarlock.parallel._processes import connect
+from oarlock.runtime.joining import connect
+from oarlock.runtime.placing import from_local
 
 
 class Embedding:
@@ -90,6 +92,21 @@ class Embedding:
         layout = [engine.layout() for engine in self._engines]
         self._layout = _digest(layout)
         self._ids_layout = _digest((layout, [(k, f.table.name) for k, f in self._features.items()]))
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """The features by name. A nested feature's name is its path, joined with "/"."""
+        return dict(self._features)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """The tables by name."""
+        return dict(self._tables)
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        """The mesh that it was given, or None for the default device."""
+        return None if self._grid is None else self._grid.mesh
 
     @property
     def shardings(self) -> dict[str, str]:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from oarlock._compat import first_device
-from oarlock.embedding import _packing, kernels
+from oarlock.embedding import kernels
 from oarlock.embedding._batches import Batch, join
-from oarlock.embedding._flatten import Flat
 from oarlock.embedding._initial import Initializer
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
+from oarlock.embedding.prepare import _packing
+from oarlock.embedding.prepare._flatten import Flat
 
 #: How much moves between the host and a device at a time.
 BLOCK_ELEMENTS = 2**20

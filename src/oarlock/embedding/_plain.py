@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from oarlock._checks import check_choice
+from oarlock._base.checks import check_choice
+from oarlock._base.id_checks import Bags, checked_bags, integers, invalid_ids
 from oarlock._compat import is_traced
-from oarlock.embedding._bags import Bags, checked_bags, integers, invalid_ids
 from oarlock.embedding._specs import COMBINERS, ON_INVALID
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from oarlock._checks import suggest
+from oarlock._base.checks import suggest
 from oarlock._compat import is_traced
 from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine
 from oarlock.embedding._initial import table_seed

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from oarlock._checks import check_choice, check_integer
+from oarlock._base.checks import check_choice, check_integer
 from oarlock.optim import Optimizer
 
 COMBINERS = ("sum", "mean", "sqrtn")

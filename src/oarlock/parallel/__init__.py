@@ -7,10 +7,10 @@ from oarlock.parallel._infeed import Infeed
 from oarlock.parallel._loops import repeat, while_loop
 from oarlock.parallel._padding import Padded, pad
 from oarlock.parallel._precision import in_bfloat16
-from oarlock.parallel._processes import initialize
 from oarlock.parallel._replicas import batch_parallel, replicate, rewrite, shard, spread
 from oarlock.parallel._system import System
 from oarlock.parallel._topology import Topology
+from oarlock.runtime.joining import initialize
 
 __all__ = [
     "CrossReplicaOptimizer",

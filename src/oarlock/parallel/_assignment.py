@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from oarlock._checks import check_choice, check_integer
+from oarlock._base.checks import check_choice, check_integer
 from oarlock.parallel._ring import ring
-from oarlock.parallel._topology import Topology, by_task, coordinates, four_sizes
+from oarlock.parallel._topology import Topology, coordinates, four_sizes
+from oarlock.runtime.placing import by_task
 
 #: The axes in the order in which replica numbers advance: core, x, y, z.
 _FASTEST_FIRST = (3, 0, 1, 2)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 from jax import lax
 
-from oarlock._checks import check_choice, check_optimizer
+from oarlock._base.checks import check_choice, check_optimizer
 
 Groups = Sequence[Sequence[int]]
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._checks import check_divides, check_integer
+from oarlock._base.checks import check_divides, check_integer
 from oarlock._compat import default_device
-from oarlock.parallel._messages import Channel
-from oarlock.parallel._placing import from_local
+from oarlock.runtime.messages import Channel
+from oarlock.runtime.placing import from_local
 
 
 class Infeed:

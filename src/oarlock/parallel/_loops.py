@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from oarlock._checks import check_integer
+from oarlock._base.checks import check_integer
 from oarlock.parallel._infeed import Infeed
 
 #: The most batches that one call takes, which bounds both memory and compile time.

@@ -15,9 +15,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._checks import check_divides
-from oarlock.parallel._placing import automatic, from_local, local_positions
-from oarlock.parallel._processes import connect
+from oarlock._base.checks import check_divides
+from oarlock.runtime.joining import connect
+from oarlock.runtime.placing import automatic, from_local, local_positions
 
 Function = Callable[..., Any]
 

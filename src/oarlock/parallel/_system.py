@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 
-from oarlock.parallel._topology import by_task
+from oarlock.runtime.placing import by_task
 
 #: A chip's embedding engine and how many it has, by `device_kind`. Later chips have SparseCores.
 _EMBEDDING_ENGINES: dict[str, tuple[Literal["v1", "v2"], int]] = {

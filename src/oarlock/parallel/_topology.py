@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._protos import messages
+from oarlock._base.protos import messages
+from oarlock.runtime.placing import by_task
 
 
 class Topology:
@@ -85,17 +85,6 @@ class Topology:
         if position not in self._places:
             raise ValueError(f"There is no device at {position} in the mesh {self.mesh_shape}.")
         return self._places[position]
-
-
-def by_task(devices: Sequence[Any] | None) -> list[list[Any]]:
-    hosts: dict[int, list[Any]] = {}
-    for device in jax.devices() if devices is None else devices:
-        hosts.setdefault(device.process_index, []).append(device)
-    tasks = [task for _, task in sorted(hosts.items())]
-    if len({len(task) for task in tasks}) != 1:
-        counts = [len(task) for task in tasks]
-        raise ValueError(f"Every host needs the same number of devices, but they have {counts}.")
-    return tasks
 
 
 def four_sizes(what: str, value: Any) -> tuple[int, ...]:

@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from oarlock.profiler._client import capture
     from oarlock.profiler._diff import diff
     from oarlock.profiler._profile import Profile, read
-    from oarlock.profiler._record import record
-    from oarlock.profiler._server import start_server
     from oarlock.profiler._snapshots import snapshot, start_continuous, stop_continuous
+    from oarlock.profiler.recording import record
+    from oarlock.profiler.server import start_server
 
 __all__ = [
     "Profile",
@@ -28,10 +28,10 @@ _MODULES = {
     "capture": "_client",
     "diff": "_diff",
     "read": "_profile",
-    "record": "_record",
+    "record": "recording",
     "snapshot": "_snapshots",
     "start_continuous": "_snapshots",
-    "start_server": "_server",
+    "start_server": "server",
     "stop_continuous": "_snapshots",
 }
 

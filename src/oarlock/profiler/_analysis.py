@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock import _remote
-from oarlock._checks import describe_error, suggest
-from oarlock.profiler import _client, _folder, _rpc
+from oarlock._base import remote
+from oarlock._base.checks import describe_error, suggest
+from oarlock.profiler import _client, rpc
+from oarlock.profiler import sessions as _folder
 from oarlock.profiler._export import chrome_trace
-from oarlock.profiler._page import page_of
 from oarlock.profiler._profile import Profile, load, plain
 from oarlock.profiler._wire import messages
+from oarlock.profiler.page import page_of
 
 _RAW = "xplane.pb"
 
@@ -31,7 +32,7 @@ _TOOLS: dict[str, tuple[str, Callable[[Profile], bytes]]] = {
 }
 
 
-class AnalysisServer(_rpc.Server):
+class AnalysisServer(rpc.Server):
     """It ignores the folder that a request names, and uses its own."""
 
     def __init__(self, address: str, folder: str, workers: Sequence[str]) -> None:
@@ -49,20 +50,20 @@ class AnalysisServer(_rpc.Server):
             "EnumSessions": self._enum_sessions,
             "GetSessionToolData": self._tool_data,
         }
-        super().__init__(address, _rpc.ANALYSIS, {n: _replying(n, m) for n, m in methods.items()})
+        super().__init__(address, rpc.ANALYSIS, {n: _replying(n, m) for n, m in methods.items()})
 
     def _new_session(self, request: Any) -> dict[str, Any]:
         if not self._workers:
             raise ValueError("This server has no workers. Start it with --worker HOST:PORT.")
         # XProf's client calls the first of the hosts that it lists, so it lists this server too.
-        port = _rpc.split(self.address)[1]
+        port = rpc.split(self.address)[1]
         own = {self.address, f"localhost:{port}", f"127.0.0.1:{port}"}
         hosts = [
-            h for h in map(_rpc.normalized, request.hosts) if h in self._workers or h not in own
+            h for h in map(rpc.normalized, request.hosts) if h in self._workers or h not in own
         ]
         if strangers := [host for host in hosts if host not in self._workers]:
             raise ValueError(f"{strangers[0]} is not among this server's workers.")
-        duration_s = _rpc.duration_of(request.request)
+        duration_s = rpc.duration_of(request.request)
         if not self._capturing.acquire(blocking=False):
             raise ValueError("Another capture is under way.")
         try:
@@ -75,7 +76,7 @@ class AnalysisServer(_rpc.Server):
                     channels, _client.request_for(session, duration_s, python)
                 )
             for worker, data in outcome.data.items():
-                _remote.write(self._inside(_folder.file_path(path, worker)), data)
+                remote.write(self._inside(_folder.file_path(path, worker)), data)
         finally:
             self._capturing.release()
         return {"empty_trace": not outcome.data, "error_message": " ".join(outcome.errors.values())}
@@ -112,7 +113,7 @@ class AnalysisServer(_rpc.Server):
             if others or not path.endswith(_folder.XPLANE):
                 raise ValueError(f"Name one host that has an {_RAW} file, of {', '.join(files)}.")
             with _folder.open_file(path) as file:
-                return {"output_format": "proto", "output": file.read(_rpc.MAX_REPLY_BYTES + 1)}
+                return {"output_format": "proto", "output": file.read(rpc.MAX_REPLY_BYTES + 1)}
 
     def _path(self, session: str) -> str:
         return self._inside(_folder.session_path(self._folder, session))
@@ -120,7 +121,7 @@ class AnalysisServer(_rpc.Server):
     def _is_inside(self, path: str) -> bool:
         """A name cannot lead out of the folder, but a link in the folder could."""
         root = os.path.join(os.path.realpath(self._folder), "")
-        return _remote.is_remote(path) or os.path.realpath(path).startswith(root)
+        return remote.is_remote(path) or os.path.realpath(path).startswith(root)
 
     def _inside(self, path: str) -> str:
         if not self._is_inside(path):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from oarlock import _remote
-from oarlock._checks import check_integer
-from oarlock.profiler import _folder, _rpc, _xplane
+from oarlock._base import remote
+from oarlock._base.checks import check_integer
+from oarlock.profiler import rpc, sessions, xplane
 from oarlock.profiler._monitor import summarize
 from oarlock.profiler._wire import messages
 
@@ -35,9 +35,9 @@ class Outcome(NamedTuple):
 
 def capture(
     addresses: str | Sequence[str],
-    folder: _remote.Location,
+    folder: remote.Location,
     *,
-    duration_s: float = _rpc.DEFAULT_DURATION_S,
+    duration_s: float = rpc.DEFAULT_DURATION_S,
     attempts: int = 3,
     python: bool = False,
 ) -> str:
@@ -63,18 +63,18 @@ def capture(
 
 def capture_to(
     addresses: str | Sequence[str],
-    folder: _remote.Location,
+    folder: remote.Location,
     duration_s: float,
     attempts: int,
     python: bool,
     warn: Callable[[str], None],
 ) -> str:
-    workers, duration_s = workers_of(addresses), _rpc.check_duration(duration_s)
+    workers, duration_s = workers_of(addresses), rpc.check_duration(duration_s)
     check_integer("attempts", attempts, 1)
     with connected(workers) as channels:
-        _folder.prepare(folder)
+        sessions.prepare(folder)
         for _ in range(attempts):
-            session = _folder.new_session(folder)
+            session = sessions.new_session(folder)
             outcome = collect(channels, request_for(session, duration_s, python))
             if outcome.data or outcome.errors or outcome.is_interrupted:
                 break
@@ -90,19 +90,19 @@ def capture_to(
     return path
 
 
-def save(folder: _remote.Location, *captures: dict[str, bytes]) -> list[str]:
+def save(folder: remote.Location, *captures: dict[str, bytes]) -> list[str]:
     def write(root: str, data: dict[str, bytes]) -> str:
-        path = _folder.session_path(root, _folder.new_session(root))
+        path = sessions.session_path(root, sessions.new_session(root))
         for worker, own in data.items():
-            _remote.write(_folder.file_path(path, worker), own)
+            remote.write(sessions.file_path(path, worker), own)
         return path
 
-    return _folder.write_or_keep(lambda root: [write(root, data) for data in captures], folder)
+    return sessions.write_or_keep(lambda root: [write(root, data) for data in captures], folder)
 
 
 def monitor(addresses: Sequence[str], duration_s: float, samples: int) -> Iterator[str]:
     """A line for each sample of each worker."""
-    workers, duration_s = workers_of(addresses), _rpc.check_duration(duration_s)
+    workers, duration_s = workers_of(addresses), rpc.check_duration(duration_s)
     request = messages.MonitorRequest(
         duration_ms=round(duration_s * 1000), monitoring_level=2, timestamp=True
     )
@@ -136,14 +136,14 @@ def workers_of(addresses: str | Sequence[str]) -> list[str]:
     parts = [part.strip() for address in listed for part in str(address).split(",")]
     if not parts:
         raise ValueError("Name at least one worker, as HOST:PORT.")
-    return list(dict.fromkeys(map(_rpc.normalized, parts)))
+    return list(dict.fromkeys(map(rpc.normalized, parts)))
 
 
 @contextlib.contextmanager
 def connected(workers: Sequence[str], needs_all: bool = True) -> Iterator[dict[str, Any]]:
     """A channel to each. By default all must answer, so that a mistyped one costs no capture."""
     with contextlib.ExitStack() as stack:
-        channels = {worker: stack.enter_context(_rpc.connect(worker)) for worker in workers}
+        channels = {worker: stack.enter_context(rpc.connect(worker)) for worker in workers}
         # Ending a session that nobody has begun does nothing.
         if needs_all and (errors := _terminate(channels, "oarlock-probe")):
             raise ConnectionError(" ".join(errors))
@@ -163,7 +163,7 @@ def request_for(session: str, duration_s: float, python: bool) -> Any:
     )
     return messages.ProfileRequest(
         duration_ms=milliseconds,
-        tools=[_rpc.LATEST],
+        tools=[rpc.LATEST],
         opts=options,
         session_id=session,
         emit_xspace=True,
@@ -171,7 +171,7 @@ def request_for(session: str, duration_s: float, python: bool) -> Any:
 
 
 def collect(channels: dict[str, Any], request: Any) -> Outcome:
-    timeout_s, is_interrupted = _rpc.duration_of(request) + GRACE_S, False
+    timeout_s, is_interrupted = rpc.duration_of(request) + GRACE_S, False
     calls = call_all(channels, "Profile", request, timeout_s)
     try:
         for call in calls.values():
@@ -185,10 +185,10 @@ def collect(channels: dict[str, Any], request: Any) -> Outcome:
 def call_all(
     channels: dict[str, Any], method: str, request: Any, timeout_s: float
 ) -> dict[str, Any]:
-    return {w: _rpc.call(channel, method, request, timeout_s) for w, channel in channels.items()}
+    return {w: rpc.call(channel, method, request, timeout_s) for w, channel in channels.items()}
 
 
-def outcome_of(calls: dict[str, Any], name: str = _rpc.LATEST) -> Outcome:
+def outcome_of(calls: dict[str, Any], name: str = rpc.LATEST) -> Outcome:
     outcome = Outcome({}, {})
     for worker, call in calls.items():
         if error := error_of(worker, call):
@@ -196,9 +196,9 @@ def outcome_of(calls: dict[str, Any], name: str = _rpc.LATEST) -> Outcome:
             continue
         reply = call.result()
         named = next((tool.data for tool in reply.tool_data if tool.name == name), b"")
-        data = (name == _rpc.LATEST and reply.xspace) or named
+        data = (name == rpc.LATEST and reply.xspace) or named
         try:
-            if _xplane.has_operations(data):
+            if xplane.has_operations(data):
                 outcome.data[worker] = data
         except DecodeError:
             outcome.errors[worker] = f"{worker} sent a damaged profile."

@@ -7,8 +7,8 @@ import time
 from typing import Any
 
 from oarlock._compat import profiler_session
-from oarlock.profiler._record import BusyError, taken
-from oarlock.profiler._xplane import has_operations
+from oarlock.profiler.recording import BusyError, taken
+from oarlock.profiler.xplane import has_operations
 
 #: XLA's recording only grows, so it is begun anew: at first soon, and then as its size allows.
 _FIRST_S, _LEAST_S, _MOST_S, _MOST_GROWTH = 2.0, 0.25, 30.0, 4

@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock._checks import printable
-from oarlock._remote import Location
+from oarlock._base.checks import printable
+from oarlock._base.remote import Location
+from oarlock.html.numbers import UNKNOWN, format_time
 from oarlock.profiler._findings import short
 from oarlock.profiler._profile import JSON_VERSION, Profile, plain, read
 from oarlock.profiler._text import table
-from oarlock.report._numbers import UNKNOWN, format_time
 
 
 @dataclass(frozen=True, kw_only=True)

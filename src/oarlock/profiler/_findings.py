@@ -2,10 +2,10 @@
 
 import re
 
+from oarlock.html.numbers import format_share, format_time
 from oarlock.profiler._results import Breakdown, Group
 from oarlock.profiler._sites import Site
 from oarlock.profiler._totals import Totals
-from oarlock.report._numbers import format_share, format_time
 
 _WAITS = {
     "input wait": "The devices wait for input. Prepare batches faster, or further ahead.",

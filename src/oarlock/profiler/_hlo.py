@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from oarlock.cost._rules import kind_of
+from oarlock.cost.rules import kind_of
 from oarlock.profiler import _sites
 from oarlock.profiler._sites import Site
 from oarlock.profiler._wire import messages, text

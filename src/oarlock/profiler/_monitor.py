@@ -5,10 +5,10 @@ import math
 import time
 from typing import Any
 
-from oarlock.profiler import _xplane
+from oarlock.html.numbers import format_share, format_time
+from oarlock.profiler import xplane
 from oarlock.profiler._profile import Profile
 from oarlock.profiler._wire import messages
-from oarlock.report._numbers import format_share, format_time
 
 #: XLA's names for the kinds of reply are UTIL_IDLE and UTIL_IDLE_STEP.
 _WITHOUT_STEPS, _WITH_STEPS = 2, 3
@@ -18,7 +18,7 @@ def summarize(data: bytes | None, with_time: bool) -> Any:
     """A figure that the sample does not give is "unknown" in the text, and NaN in the numbers."""
     stamp, profile = time.strftime("%H:%M:%S  ") if with_time else "", None
     with contextlib.suppress(ValueError):
-        profile = Profile("the sample", [_xplane.parse(data or b"", "")], None)
+        profile = Profile("the sample", [xplane.parse(data or b"", "")], None)
     if profile is None:
         return messages.MonitorResponse(data=f"{stamp}no operation ran\n")
     whole, steps, mean = profile.breakdown, profile.steps, profile.mean_step

@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from oarlock import _remote
-from oarlock.cost._hardware import Hardware, for_device, resolve
-from oarlock.profiler import _chrome, _folder, _xplane
+from oarlock._base import remote
+from oarlock.cost.devices import Hardware, for_device, resolve
+from oarlock.profiler import _chrome, sessions, xplane
 from oarlock.profiler._export import chrome_trace
 from oarlock.profiler._findings import findings
-from oarlock.profiler._page import page_of
 from oarlock.profiler._results import Breakdown, Group, Node, Op, Peaks, Step
 from oarlock.profiler._runs import Operations, find
 from oarlock.profiler._steps import Clock, find_steps
 from oarlock.profiler._text import report
 from oarlock.profiler._totals import Totals
 from oarlock.profiler._trace import Trace
+from oarlock.profiler.page import page_of
 
 JSON_VERSION = 1
 #: Protobuf's own limit.
@@ -36,7 +36,7 @@ _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{[]")
 _PRODUCTS = "matmul", "convolution"
 
 
-def read(path: _remote.Location, hardware: Hardware | _remote.Location | None = None) -> "Profile":
+def read(path: remote.Location, hardware: Hardware | remote.Location | None = None) -> "Profile":
     """Read an .xplane.pb file or a Chrome trace, gzipped or not.
 
     Args:
@@ -46,22 +46,22 @@ def read(path: _remote.Location, hardware: Hardware | _remote.Location | None = 
             device that the file names, if its peak figures are known.
     """
     chosen = None if hardware is None else resolve(hardware)
-    return Profile(os.fspath(path), [load(file) for file in _folder.find(path)], chosen)
+    return Profile(os.fspath(path), [load(file) for file in sessions.find(path)], chosen)
 
 
 def load(path: str) -> Trace:
     try:
-        with _folder.open_file(path) as raw, io.BufferedReader(raw) as stored:
+        with sessions.open_file(path) as raw, io.BufferedReader(raw) as stored:
             # It only peeks, as a pipe cannot go back.
             is_zipped = stored.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=stored) if is_zipped else stored
             head = file.read(1024)
-            parse = _xplane.parse if _XPLANE.match(head) else _JSON.match(head) and _chrome.parse
+            parse = xplane.parse if _XPLANE.match(head) else _JSON.match(head) and _chrome.parse
             data = bytearray(head)
             while parse and len(data) <= MAX_FILE_BYTES and (more := file.read(2**18)):
                 data += more
         if parse and len(data) <= MAX_FILE_BYTES:
-            return parse(data, _folder.host_of(path))
+            return parse(data, sessions.host_of(path))
     except (DecodeError, EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError) as e:
         at = f" at line {e.lineno}, column {e.colno}" if isinstance(e, json.JSONDecodeError) else ""
         raise ValueError(f"{path} is cut short or damaged{at}. Copy or capture it again.") from None
@@ -216,11 +216,11 @@ class Profile:
             by_program""".split()  # noqa: SIM905
         return {"version": JSON_VERSION} | {name: plain(getattr(self, name)) for name in names}
 
-    def write_html(self, path: _remote.Location) -> None:
+    def write_html(self, path: remote.Location) -> None:
         """One page that needs no network."""
         self._write(path, page_of(self))
 
-    def write_chrome_trace(self, path: _remote.Location) -> None:
+    def write_chrome_trace(self, path: remote.Location) -> None:
         """For Perfetto. A name that ends in .gz is compressed."""
         data = chrome_trace(self)
         self._write(path, gzip.compress(data, 3) if os.fspath(path).endswith(".gz") else data)
@@ -231,10 +231,10 @@ class Profile:
     def __repr__(self) -> str:
         return f"<Profile of {self.path}: {len(self.ops)} operations>"
 
-    def _write(self, path: _remote.Location, data: bytes) -> None:
+    def _write(self, path: remote.Location, data: bytes) -> None:
         if os.path.realpath(path) == os.path.realpath(self.path):
             raise ValueError(f"{path} is the profile itself. Name another file to write.")
-        _remote.write(path, data)
+        remote.write(path, data)
 
     def _place(self, operations: Operations, process: str) -> str:
         return f"{operations.trace.host} {process}" if len(self._hosts) > 1 else process

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from oarlock.cost._rules import Tensor, work
+from oarlock.cost.rules import Tensor, work
 from oarlock.profiler._intervals import parents
 from oarlock.profiler._sites import Site, category_of_kernel
 from oarlock.profiler._trace import Label, Trace, Track

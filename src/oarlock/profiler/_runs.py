@@ -9,12 +9,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from oarlock.html.numbers import format_time
 from oarlock.profiler import _cpu, _pytorch, _sites
 from oarlock.profiler._hlo import Program, category_of
 from oarlock.profiler._intervals import less_children, parents
 from oarlock.profiler._sites import Runs, Site
 from oarlock.profiler._trace import Ints, Label, Trace, Track
-from oarlock.report._numbers import format_time
 
 #: What reading a program that is damaged, or from a later XLA, may raise.
 _UNREADABLE = DecodeError, LookupError, RecursionError, TypeError, ValueError

@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from oarlock import _remote
-from oarlock.profiler import _client, _folder, _rpc
+from oarlock._base import remote
+from oarlock.profiler import _client, rpc, sessions
 from oarlock.profiler._wire import messages
 
 
@@ -17,16 +17,16 @@ def start_continuous(addresses: str | Sequence[str]) -> None:
     Args:
         addresses: The HOST:PORT of each worker.
     """
-    request = _client.request_for("continuous", _rpc.DEFAULT_DURATION_S, python=False)
-    _tell(addresses, _rpc.START, request, grpc.StatusCode.ALREADY_EXISTS)
+    request = _client.request_for("continuous", rpc.DEFAULT_DURATION_S, python=False)
+    _tell(addresses, rpc.START, request, grpc.StatusCode.ALREADY_EXISTS)
 
 
 def stop_continuous(addresses: str | Sequence[str]) -> None:
     """End what `start_continuous` began, if anything. What no snapshot has fetched is dropped."""
-    _tell(addresses, _rpc.STOP, messages.Empty(), grpc.StatusCode.NOT_FOUND)
+    _tell(addresses, rpc.STOP, messages.Empty(), grpc.StatusCode.NOT_FOUND)
 
 
-def snapshot(addresses: str | Sequence[str], folder: _remote.Location) -> list[str]:
+def snapshot(addresses: str | Sequence[str], folder: remote.Location) -> list[str]:
     """Fetch what has run since `start_continuous` or the last snapshot. Recording goes on.
 
     If only some workers give any data, it warns.
@@ -43,14 +43,14 @@ def snapshot(addresses: str | Sequence[str], folder: _remote.Location) -> list[s
 
 
 def snapshot_to(
-    addresses: str | Sequence[str], folder: _remote.Location, warn: Callable[[str], None]
+    addresses: str | Sequence[str], folder: remote.Location, warn: Callable[[str], None]
 ) -> list[str]:
     workers = _client.workers_of(addresses)
     with _client.connected(workers, needs_all=False) as channels:
         # A job gives its data out once, so the folder must be there first.
-        _folder.prepare(folder)
-        calls = _client.call_all(channels, _rpc.SNAPSHOT, messages.Empty(), _client.GRACE_S)
-        earlier, latest = (_client.outcome_of(calls, name) for name in (_rpc.EARLIER, _rpc.LATEST))
+        sessions.prepare(folder)
+        calls = _client.call_all(channels, rpc.SNAPSHOT, messages.Empty(), _client.GRACE_S)
+        earlier, latest = (_client.outcome_of(calls, name) for name in (rpc.EARLIER, rpc.LATEST))
     if not (earlier.data or latest.data):
         if latest.errors:
             raise ConnectionError(" ".join(latest.errors.values()))
@@ -67,7 +67,7 @@ def snapshot_to(
 
 def _tell(addresses: str | Sequence[str], method: str, request: Any, if_done: Any) -> None:
     """`if_done` is the status of a worker that had nothing to do."""
-    with _client.connected(_client.workers_of(addresses), method == _rpc.START) as channels:
+    with _client.connected(_client.workers_of(addresses), method == rpc.START) as channels:
         calls = _client.call_all(channels, method, request, _client.GRACE_S)
         errors = [_client.error_of(w, call) for w, call in calls.items() if call.code() != if_done]
     if any(errors):

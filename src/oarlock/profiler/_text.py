@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from oarlock._checks import printable
+from oarlock._base.checks import printable
+from oarlock.html.numbers import UNKNOWN, format_amount, format_bytes, format_share, format_time
 from oarlock.profiler._findings import short
 from oarlock.profiler._results import Group, Node, Op
-from oarlock.report._numbers import UNKNOWN, format_amount, format_bytes, format_share, format_time
 
 if TYPE_CHECKING:
     from oarlock.profiler._profile import Profile

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from oarlock.cost._hardware import Hardware
+from oarlock.cost.devices import Hardware
 from oarlock.profiler._results import Group, Node, Op
 from oarlock.profiler._runs import Operations
 from oarlock.profiler._sites import Site, has_roof

@@ -1,6 +1,6 @@
 """The protobuf messages that XLA's profiler writes and XProf's clients send: the fields we use."""
 
-from oarlock import _protos
+from oarlock._base import protos
 
 #: A map is written as the repeated entry that it is on the wire, and an enum as an integer. Text
 #: from files is `bytes`, as one invalid character in a `string` would fail the whole parse. So are
@@ -68,7 +68,7 @@ _FIELDS = {
         tool_name 3 string, host_name 5 string""",
     "GetSessionToolDataResponse": "error_message 1 string, output_format 2 string, output 3 bytes",
 }
-messages = _protos.messages(_FIELDS)
+messages = protos.messages(_FIELDS)
 
 
 def text(value: bytes) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from oarlock.cost._rules import Tensor, kind_of, work
+from oarlock.cost.rules import Tensor, kind_of, work
 from oarlock.profiler._wire import text
 
 #: XLA's `PrimitiveType`s. The 8-bit floats, which are all the rest in use, differ only in name.

@@ -2,10 +2,10 @@
 
 import os
 
-from oarlock._remote import fetched
+from oarlock._base.remote import fetched
+from oarlock.models.ranking._ready import ReadyModel
 from oarlock.serving._custom import CustomModel
-from oarlock.serving._format import Export
-from oarlock.serving._ready import ReadyModel
+from oarlock.storage.exports import Export
 
 
 def load(path: str | os.PathLike[str]) -> CustomModel | ReadyModel:

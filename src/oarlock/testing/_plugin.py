@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from oarlock._checks import suggest
+from oarlock._base.checks import suggest
 from oarlock.testing._backends import (
     DTYPE_GROUPS,
     VIRTUAL_CPU,

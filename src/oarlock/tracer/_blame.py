@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from oarlock._compat.elements import UNMARKED
-from oarlock.parallel._placing import to_host
+from oarlock.runtime.placing import to_host
 from oarlock.tracer._causes import ELSEWHERE, STAMP, Causes, Event, Site, Sites
 from oarlock.tracer._facts import Facts
 from oarlock.tracer._first_bad import FirstBad, Operand

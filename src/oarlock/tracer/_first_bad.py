@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from oarlock._checks import printable
+from oarlock._base.checks import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import _remote
-from oarlock._checks import check_choice, printable
+from oarlock._base import remote
+from oarlock._base.checks import check_choice, printable
 from oarlock.tracer._results import Trace
 
 #: More steps than this share columns, each of which shows its worst.
@@ -97,7 +97,7 @@ class Heat:
             parts.append("</g>")
         image = "\n".join([*parts, "</svg>\n"])
         if path is not None:
-            _remote.write(path, image.encode())
+            remote.write(path, image.encode())
         return image
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock._checks import check_choice, check_integer
+from oarlock._base.checks import check_choice, check_integer
 
 MODES = ("nan-inf", "norm", "max-abs", "summary", "part-tensor", "full-tensor", "history")
 STATISTICS = ("norm", "min", "max", "max-abs", "mean", "variance", "size", "sparsity")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from oarlock._compat import jaxprs
-from oarlock.parallel._placing import to_host
+from oarlock.runtime.placing import to_host
 from oarlock.tracer._blame import Blame, Findings
 from oarlock.tracer._facts import Facts
 from oarlock.tracer._first_bad import FirstBad

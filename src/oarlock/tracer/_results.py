@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._checks import printable
+from oarlock._base.checks import printable
 from oarlock.tracer._first_bad import FirstBad
 from oarlock.tracer._selection import Tensor
 

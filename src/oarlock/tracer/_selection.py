@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from oarlock._checks import matching
+from oarlock._base.checks import matching
+from oarlock._base.trees import name_of
 from oarlock._compat import jaxprs
-from oarlock._trees import name_of
 from oarlock.tracer._facts import Facts
 from oarlock.tracer._graph import Op, Value, users_of
 from oarlock.tracer._options import Options

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._files import naming
-from oarlock._remote import uploading
+from oarlock._base.files import naming
+from oarlock._base.remote import uploading
 from oarlock.tracer._results import Trace
 
 _BINS = 30

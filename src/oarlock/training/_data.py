@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oarlock.embedding import Bags, _rows
-from oarlock.parallel._messages import gather
+from oarlock._base import batches as _rows
+from oarlock.embedding import Bags
+from oarlock.runtime.messages import gather
 from oarlock.training._feed import of_epoch
 from oarlock.training._state import Progress
 from oarlock.training._stream import Stream

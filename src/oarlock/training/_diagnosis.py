@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oarlock import _remote
-from oarlock._checks import describe_error, printable
-from oarlock._trees import by_name
+from oarlock._base import remote
+from oarlock._base.checks import describe_error, printable
+from oarlock._base.trees import by_name
 from oarlock.embedding import Embedding
-from oarlock.parallel import _link
-from oarlock.parallel._messages import gather
-from oarlock.parallel._placing import to_host
+from oarlock.runtime import heartbeat
+from oarlock.runtime.messages import gather
+from oarlock.runtime.placing import to_host
 from oarlock.tracer import FirstBad, trace
-from oarlock.tracer._interpreter import summary
 from oarlock.training._diagnosis_batch import save_batch
 from oarlock.training._feed import Fed
 from oarlock.training._state import TrainState
@@ -41,8 +40,8 @@ class Diagnosis:
             cause = self._cause(state, fed)
         except Exception as error:
             # Running out of memory here must not hide the step's own error.
-            cause = f"It could not be replayed. {summary(error)}"
-        _link.advanced()
+            cause = f"It could not be replayed. {type(error).__name__}: {error}".splitlines()[0]
+        heartbeat.advanced()
         return [cause, *saved]
 
     def _cause(self, state: TrainState, fed: Fed) -> str:
@@ -73,8 +72,8 @@ class Diagnosis:
         own = f"-process-{process}" if self._is_share and jax.process_count() > 1 else ""
         try:
             folder = self._folder or tempfile.mkdtemp(prefix="oarlock-")
-            path = _remote.join(folder, f"bad-batch-{step}{own}.npz")
-            with _remote.uploading(path) as local:
+            path = remote.join(folder, f"bad-batch-{step}{own}.npz")
+            with remote.uploading(path) as local:
                 save_batch(local, fed.source)
         except OSError as error:
             return f"The batch could not be saved. {describe_error(error)}"

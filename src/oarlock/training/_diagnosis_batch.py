@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock import _remote
-from oarlock._checks import check_format_version
-from oarlock._files import replacing
-from oarlock._trees import name_of
+from oarlock._base import remote
+from oarlock._base.checks import check_format_version
+from oarlock._base.files import replacing
+from oarlock._base.trees import name_of
 from oarlock.embedding import Bags
 
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ def load_batch(path: str | os.PathLike[str]) -> Any:
         return Bags(*map(get, content)) if kind == "bags" else _SEQUENCES[kind](map(get, content))
 
     try:
-        with _remote.fetched(path) as local, local.open("rb") as file:
+        with remote.fetched(path) as local, local.open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file))
         header = json.loads(str(arrays["header"]))
     except (KeyError, ValueError, zipfile.BadZipFile):

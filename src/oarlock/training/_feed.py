@@ -10,11 +10,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
-from oarlock.embedding import Bags, Embedding, _rows
-from oarlock.embedding._rows import IDS
+from oarlock._base import batches as _rows
+from oarlock._base.batches import IDS
+from oarlock.embedding import Bags, Embedding
+from oarlock.embedding.structure import by_feature, like_features
 from oarlock.parallel import Infeed
-from oarlock.parallel._messages import gather, gather_bytes
-from oarlock.parallel._placing import from_local, local_positions
+from oarlock.runtime.messages import gather, gather_bytes
+from oarlock.runtime.placing import from_local, local_positions
 
 FEEDS = ("global", "per_process", "broadcast")
 #: What the trainer adds to a batch that is a dict.
@@ -120,15 +122,15 @@ def _within_limits(embedding: Embedding, ids: Any, is_real: NDArray[np.bool_]) -
     """Padding comes last, and gives up the ids that `max_ids_per_batch` has no room for."""
     if is_real.all():
         return ids
-    given = embedding._nest.flatten("The ids", ids)
+    given = by_feature(embedding, ids, "The ids")
     for name, bags in given.items():
-        limit = embedding._features[name].max_ids_per_batch
+        limit = embedding.features[name].max_ids_per_batch
         if limit is not None and isinstance(bags, Bags):
             room = max(limit, bags.lengths[is_real].sum())
             lengths = np.diff(np.minimum(np.cumsum(bags.lengths), room), prepend=0)
             weights = None if bags.weights is None else bags.weights[:room]
             given[name] = Bags(bags.values[:room], lengths.reshape(bags.lengths.shape), weights)
-    return embedding._nest.build(given)
+    return like_features(embedding, given)
 
 
 def of_epoch(data: Any, epoch: int) -> Iterable[Any]:

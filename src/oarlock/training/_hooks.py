@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
-from oarlock._checks import check_integer, suggest
-from oarlock.training._pace import NEVER
+from oarlock._base.checks import check_integer, suggest
 from oarlock.training._state import Progress
+from oarlock.training.periods import NEVER
 
 if TYPE_CHECKING:
     from oarlock.training._trainer import Trainer

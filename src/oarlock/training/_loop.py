@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from oarlock.parallel import Infeed, _link
+from oarlock.parallel import Infeed
 from oarlock.parallel._loops import MAX_STEPS_PER_CALL, filled, take_alike
-from oarlock.parallel._messages import gather
+from oarlock.runtime import heartbeat
+from oarlock.runtime.messages import gather
+from oarlock.storage.checkpoints import Writer
 from oarlock.training._feed import Fed
 from oarlock.training._hooks import EarlyStopping, Hook
-from oarlock.training._pace import Period
 from oarlock.training._signals import deferred_signals, exception_for
 from oarlock.training._state import HostCopy, raw
 from oarlock.training._steps import Report
-from oarlock.training.checkpoints import Writer
+from oarlock.training.periods import Period
 
 if TYPE_CHECKING:
     from oarlock.training._trainer import Trainer
@@ -73,7 +74,7 @@ class Loop:
                 )
                 # After an error too, a save that is under way gets to finish.
                 stack.callback(self._writer.wait)
-            stack.enter_context(_link.watched(trainer.step, resumable=folder is not None))
+            stack.enter_context(heartbeat.watched(trainer.step, resumable=folder is not None))
             self._received = stack.enter_context(deferred_signals())
             stack.callback(self._call, "_leave")
             if trainer._tracing is not None:
@@ -164,7 +165,7 @@ class Loop:
         untraced = tracing.untraced_after(progress.step) if tracing else count
         with jax.profiler.TraceAnnotation("input wait"):
             batches = take_alike(infeed, min(count, size, untraced or 1))
-        _link.advanced()
+        heartbeat.advanced()
         trace = None
         if tracing and not untraced:
             args = trainer._state, first.values, first.ids, first.is_real, with_outputs
@@ -181,7 +182,7 @@ class Loop:
         trainer._data.advance(progress)
         progress.batch_size = len(first.is_real) if done else progress.batch_size
         self._step_s = (time.monotonic() - start) / used
-        _link.advanced(progress.step)
+        heartbeat.advanced(progress.step)
         if tracing and trace:
             tracing.write(trace, progress.step + has_failed)
         for i in np.flatnonzero(report.is_finite[:done]) if self._host_calls else ():
@@ -232,8 +233,9 @@ class Loop:
         trainer._log(record)
         if progress.best is record:
             self._save()
-            if self._writer is None:
-                trainer._best_weights = HostCopy((trainer._state.params, trainer._state.tables))
+            weights = trainer._state.params, trainer._state.tables
+            if self._writer is None or sum(x.nbytes for x in jax.tree.leaves(weights)) <= 2**26:
+                trainer._best_weights = HostCopy(weights)
         self._call("after_validation", trainer, record)
         self._agree()
 
@@ -275,7 +277,7 @@ class Loop:
         count, self._signal, self._must_stop, self._save_is_due = map(
             max, zip(*gather(own), strict=True)
         )
-        _link.advanced()
+        heartbeat.advanced()
         return count
 
     def _is_over(self) -> bool:

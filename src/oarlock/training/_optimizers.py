@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from oarlock._checks import difference
+from oarlock._base.checks import difference
 from oarlock.embedding import Embedding
 
 #: A table's schedule is known by its values at these steps.
@@ -28,7 +28,7 @@ def describe(optimizer: Any, trained: Any, embedding: Embedding | None) -> dict[
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trained)
     program = jax.make_jaxpr(first_update)(shapes)
     numbers = {_rounded(abs(number)) for number in _numbers(program.jaxpr, program.consts)}
-    tables = embedding._tables if embedding else {}
+    tables = embedding.tables if embedding else {}
     return {
         "libraries": [jax.__version__, optax.__version__],
         "numbers": sorted(numbers),

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from oarlock._checks import check_integer, describe_error
-from oarlock.parallel._messages import first_of, gather
-from oarlock.profiler import _folder
-from oarlock.profiler._record import BusyError, Recording, save
+from oarlock._base.checks import check_integer, describe_error
+from oarlock.profiler import sessions
+from oarlock.profiler.recording import BusyError, Recording, save
+from oarlock.runtime.messages import first_of, gather
 from oarlock.training._hooks import Hook
-from oarlock.training._pace import NEVER
+from oarlock.training.periods import NEVER
 
 if TYPE_CHECKING:
-    from oarlock.profiler._rpc import Server
+    from oarlock.profiler.rpc import Server
     from oarlock.training._trainer import Trainer
 
 
@@ -47,7 +47,7 @@ class Profiling(Hook):
         self._session = ""
 
     def begin(self, trainer: "Trainer") -> None:
-        _folder.prepare(self._folder)
+        sessions.prepare(self._folder)
         self.path, first = None, trainer.step + self._start
         self._due = [first, first + self._steps]
         self._advance(trainer)
@@ -59,7 +59,7 @@ class Profiling(Hook):
         return max(self._due[0] - step, 1) if self._due else NEVER
 
     def _leave(self) -> None:
-        from oarlock.profiler._xplane import has_operations
+        from oarlock.profiler.xplane import has_operations
 
         recording, self._recording = self._recording, None
         try:
@@ -82,8 +82,8 @@ class Profiling(Hook):
             self._leave()
             return
         try:
-            name = first_of(lambda: _folder.new_session(self._folder))
-            self._session = _folder.session_path(self._folder, name)
+            name = first_of(lambda: sessions.new_session(self._folder))
+            self._session = sessions.session_path(self._folder, name)
             self._recording = Recording()
         except (BusyError, OSError) as error:
             warnings.warn(f"No profile is taken. {describe_error(error)}", stacklevel=1)
@@ -101,14 +101,14 @@ class ProfileServer(Hook):
     """
 
     def __init__(self, address: str | int) -> None:
-        from oarlock.profiler._rpc import split
+        from oarlock.profiler.rpc import split
 
         self._host, self._port = split(address, least_port=0)
         self.address: str | None = None
         self._server: Server | None = None
 
     def begin(self, trainer: "Trainer") -> None:
-        from oarlock.profiler._server import start_server
+        from oarlock.profiler.server import start_server
 
         machine = socket.gethostname()
         earlier = gather(machine)[: jax.process_index()].count(machine)

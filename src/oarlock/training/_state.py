@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from oarlock._checks import matching
-from oarlock._trees import by_name
-from oarlock.embedding import Embedding, _stored
-from oarlock.embedding._rows import check_fits_jax
-from oarlock.parallel._messages import gather
-from oarlock.parallel._placing import from_local
-from oarlock.parallel._regions import Sharded
+from oarlock._base.batches import check_fits_jax
+from oarlock._base.checks import matching
+from oarlock._base.trees import by_name
+from oarlock.embedding import Embedding, stored
+from oarlock.runtime.messages import gather
+from oarlock.runtime.placing import from_local
+from oarlock.storage.regions import Sharded
 
 _POSITION = "epoch", "batch", "waited", "iterator_states"
 _MOST_DATA = 1000
@@ -114,7 +114,7 @@ class Layout:
         self, dense: TrainState, embedding: Embedding | None, replicated: NamedSharding
     ) -> None:
         plain = [Sharded.plain(name, raw(x), raw(x).sharding) for name, x in by_name(dense).items()]
-        tables = embedding and _stored.describe(embedding, replicated)
+        tables = embedding and stored.describe(embedding, replicated)
         self.leaves: list[Sharded] = plain + jax.tree.leaves(tables)
         self.shardings = jax.tree.map(lambda x: x.sharding, dense._replace(tables=tables))
         self._types = jax.tree.leaves(jax.eval_shape(lambda: dense)) + jax.tree.leaves(tables)

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from oarlock._trees import name_of
+from oarlock._base.trees import name_of
 from oarlock.embedding import Embedding
 from oarlock.parallel._loops import over_batches
 from oarlock.parallel._precision import cast

@@ -1,6 +1,7 @@
 """Trains, evaluates, predicts and exports any JAX model."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
@@ -16,24 +17,23 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._checks import check_choice, check_integer, check_optimizer, difference
+from oarlock._base.checks import check_choice, check_integer, check_optimizer, difference
 from oarlock._compat import first_device
 from oarlock.embedding import Embedding
-from oarlock.parallel import _link
-from oarlock.parallel._messages import first_of
-from oarlock.parallel._placing import automatic
-from oarlock.parallel._processes import connect
+from oarlock.models.metrics import Metrics
+from oarlock.runtime import heartbeat
+from oarlock.runtime.joining import connect
+from oarlock.runtime.messages import first_of, gather
+from oarlock.runtime.placing import automatic
+from oarlock.storage.checkpoints import Checkpoint, restore
 from oarlock.tracer import FirstBad
-from oarlock.tracer._session import Session, from_environment
+from oarlock.tracer.session import Session, from_environment
 from oarlock.training import _optimizers
 from oarlock.training._data import Data
 from oarlock.training._diagnosis import Diagnosis
 from oarlock.training._feed import FEEDS, Feeder, of_epoch
-from oarlock.training._folder import Folder
 from oarlock.training._hooks import EarlyStopping, Hook
 from oarlock.training._loop import Loop, Plan
-from oarlock.training._metrics import Metrics
-from oarlock.training._pace import NEVER, Period
 from oarlock.training._state import (
     HostCopy,
     Layout,
@@ -45,7 +45,8 @@ from oarlock.training._state import (
 )
 from oarlock.training._steps import Steps
 from oarlock.training._warm import WarmStart, warm_started
-from oarlock.training.checkpoints import Checkpoint, restore
+from oarlock.training.folder import Folder
+from oarlock.training.periods import NEVER, Period
 
 
 class Trainer:
@@ -98,6 +99,7 @@ class Trainer:
         micro_batches: int = 1,
         bfloat16: bool = False,
         skip_non_finite: bool = False,
+        quiet: bool = False,
     ) -> None:
         arrays, self._static = eqx.partition(params, eqx.is_array)
         mask = trained_mask(arrays, untrained)
@@ -120,7 +122,7 @@ class Trainer:
         self._stored_optimizers: dict[str, Any] | None = None
         #: Without a folder, these are what an export takes.
         self._best_weights: HostCopy | None = None
-        self._exports_best, self._is_quiet = True, False
+        self._exports_best, self._is_quiet = True, quiet
         settings = from_environment()
 
         mesh = _mesh_for(mesh, embedding)
@@ -181,6 +183,14 @@ class Trainer:
     def tables(self) -> Any:
         """The embedding's state, for its `weights` and `slots`."""
         return self._state.tables
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._feeder.mesh
+
+    @property
+    def embedding(self) -> Embedding | None:
+        return self._feeder.embedding
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -265,12 +275,26 @@ class Trainer:
         with self._feeder.infeed(of_epoch(data, 0)) as infeed:
             for fed in infeed:
                 result, is_real = jax.device_get(self._steps.predict(function, self._state, fed))
-                _link.advanced()
+                heartbeat.advanced()
                 rows = np.arange(len(is_real))
                 if self._feeder.feed == "per_process":
                     rows = self._feeder.own_rows(len(is_real))
                 if len(rows := rows[is_real[rows]]):
                     yield jax.tree.map(lambda x, rows=rows: x[rows], result)
+
+    def outputs(self, data: Any, *, batch_size: int = 0) -> Iterator[Any]:
+        """The loss function's outputs in evaluation, for each batch, as NumPy arrays.
+
+        Smaller batches are padded to `batch_size`, so that they reuse a compiled program.
+        """
+        # Neither an infeed nor a device would learn of a process that has given up.
+        gather(None)
+        with self._feeder.infeed(of_epoch(data, 0), size=batch_size) as infeed:
+            for fed in infeed:
+                gather(None)
+                (_, outputs), is_real = jax.device_get(self._steps.evaluate(self._state, fed))
+                heartbeat.advanced()
+                yield jax.tree.map(lambda x, real=is_real: x[real], outputs)
 
     def diagnose(self, batch: Any) -> FirstBad | None:
         """The first NaN or infinity that would spoil the next step if it had this batch.
@@ -286,7 +310,7 @@ class Trainer:
             raise ValueError("This trainer has no folder to restore from.")
         self._check_idle("restore")
         self._restore(step)
-        self._exports_best = False
+        self._exports_best, self._best_weights = False, None
 
     def export(
         self,
@@ -305,7 +329,7 @@ class Trainer:
         """
         from oarlock.training._export import export
 
-        with self._at_its_best():
+        with self.best_weights():
             self._check_finite()
             export(self._steps, self._state, self._feeder.embedding, function, example, out, int8)
 
@@ -328,7 +352,7 @@ class Trainer:
         self._stored_optimizers = notes.get("optimizers")
 
     @contextlib.contextmanager
-    def _at_its_best(self) -> Iterator[None]:
+    def best_weights(self) -> Iterator[None]:
         """Within this, the state has the weights of the best validation, if it is to have them."""
         best, step = self._progress.best, self.step
         if best is None or best["step"] == step or not self._exports_best or self._loop:
@@ -347,6 +371,7 @@ class Trainer:
             else:
                 params, tables = self._best_weights.on_devices()
                 self._state = self._state._replace(params=params, tables=tables)
+                self._progress = dataclasses.replace(self._progress, step=best["step"])
             yield
 
     @functools.cached_property
@@ -384,7 +409,7 @@ class Trainer:
                 if is_cut_off():
                     return None
                 result, is_real = jax.device_get(self._steps.evaluate(self._state, fed))
-                _link.advanced()
+                heartbeat.advanced()
                 losses, outputs = jax.tree.map(lambda x, real=is_real: x[real], result)
                 rows, loss = rows + len(losses), loss + float(losses.sum(dtype=np.float64))
                 if metrics is not None:
@@ -445,7 +470,7 @@ def _check_parts(mask: Any, optimizer: Any, embedding: object, metrics: object) 
 def _mesh_for(mesh: Mesh | None, embedding: Embedding | None) -> Mesh:
     if embedding is None:
         return automatic(mesh)
-    own = embedding._grid.mesh if embedding._grid else Mesh([first_device()], "replica")
+    own = embedding.mesh or Mesh([first_device()], "replica")
     if own != automatic(own):
         raise ValueError(
             "A trainer leaves sharding to the compiler, but the embedding's mesh has explicit "

@@ -12,13 +12,15 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import _remote
-from oarlock._checks import matching, suggest
-from oarlock._trees import by_name
-from oarlock.embedding import Embedding, _stored
-from oarlock.parallel._placing import to_host
+from oarlock._base import remote
+from oarlock._base.checks import matching, suggest
+from oarlock._base.trees import by_name
+from oarlock.embedding import Embedding
+from oarlock.embedding import stored as _stored
+from oarlock.optim import Optimizer
+from oarlock.runtime.placing import to_host
+from oarlock.storage.checkpoints import Checkpoint, series_in
 from oarlock.training._state import TrainState, cooked, raw
-from oarlock.training.checkpoints import Checkpoint, series_in
 
 Vocabulary = Sequence[Hashable]
 
@@ -56,7 +58,7 @@ def warm_started(
     start: WarmStart, dense: TrainState, embedding: Embedding | None, key: jax.Array
 ) -> TrainState:
     leaves = by_name(dense)
-    tables = {f"table/{name}": name for name in (embedding._tables if embedding else ())}
+    tables = {f"table/{name}": name for name in (embedding.tables if embedding else ())}
     known = [*(name for name in leaves if name.split("/")[0] == "params"), *tables]
     chosen = sorted(matching("pattern", start.pattern, known))
     _check_among(start.vocabularies, chosen)
@@ -112,9 +114,9 @@ def _given(
 ) -> tuple[WarmStart, dict[str, NDArray[Any]]]:
     """The arrays under the names that a checkpoint gives them, and the settings to load those."""
     with_moments, optional = _with_moments(start, leaves, chosen)
-    for engine in embedding._engines if embedding else ():
-        own = [table.name for table in engine.stack.tables if f"table/{table.name}" in chosen]
-        optional += [_stored.stored_name(t, f"slots/{s}") for t in own for s in engine.stack.slots]
+    for name, table in embedding.tables.items() if embedding else ():
+        if f"table/{name}" in chosen and isinstance(table.optimizer, Optimizer):
+            optional += [_stored.stored_name(name, f"slots/{s}") for s in table.optimizer.slots()]
     optional += [_stored.STEP] * any(name not in leaves for name in chosen)
     _check_among(start.renamed, [*chosen, *optional])
     needed = [*chosen, *optional] if start.with_optimizer_state else chosen
@@ -155,7 +157,7 @@ def _with_moments(
 
 
 def _read(
-    start: WarmStart, source: _remote.Location, chosen: list[str], tables: Mapping[str, str]
+    start: WarmStart, source: remote.Location, chosen: list[str], tables: Mapping[str, str]
 ) -> dict[str, Any]:
     def read(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
         stored = checkpoint.arrays
@@ -174,12 +176,12 @@ def _read(
             wanted |= set(filter(re.compile(parts).fullmatch, stored))
         return checkpoint.read(wanted)
 
-    path, names = Path(source), _remote.names(source)
+    path, names = Path(source), remote.names(source)
     if "checkpoints" not in names and any(n.endswith((".index", ".pb")) for n in names):
         raise ValueError(f"{source} is TensorFlow's. Give WarmStart read_tensorflow of it.")
     if path.name.isdecimal() and path.parent.name == "checkpoints":
         url = os.fspath(source).rstrip("/").rsplit("/", 2)[0]
-        run = url if _remote.is_remote(source) else path.parent.parent
+        run = url if remote.is_remote(source) else path.parent.parent
         return series_in(run).load(int(path.name), read, warnings.warn)
     return series_in(source).load("best", read, warnings.warn)
 

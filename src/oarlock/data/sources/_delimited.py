@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from oarlock.data._cells import Cells, raw
-from oarlock.data._database import connect
 from oarlock.data._spelling import tidy_name
+from oarlock.data.database import connect
 from oarlock.data.sources._source import MAX_BYTES, Expected, Source
 
 _QUOTED = "comment = '', quote = '\"', escape = '\"'"

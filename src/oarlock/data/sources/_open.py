@@ -9,7 +9,7 @@ from typing import Any
 
 import fsspec
 
-from oarlock import _remote
+from oarlock._base import remote
 from oarlock.data.sources._delimited import Delimited
 from oarlock.data.sources._records import JsonLines
 from oarlock.data.sources._source import Expected, Source
@@ -38,7 +38,7 @@ def opened(data: Any, expected: Expected, note: Callable[[str], None]) -> Iterat
         return
     with contextlib.ExitStack() as stack:
         sources = [
-            _source(file, stack.enter_context(_remote.fetched(file)), expected)
+            _source(file, stack.enter_context(remote.fetched(file)), expected)
             for name in names
             for file in files_of(os.fspath(name))
         ]
@@ -48,7 +48,7 @@ def opened(data: Any, expected: Expected, note: Callable[[str], None]) -> Iterat
         yield sources
 
 
-def names_in(data: Any) -> Sequence[_remote.Location] | None:
+def names_in(data: Any) -> Sequence[remote.Location] | None:
     """None for a table."""
     names = [data] if isinstance(data, str | os.PathLike) else data
     are_names = isinstance(names, Sequence) and all(isinstance(n, str | os.PathLike) for n in names)
@@ -57,11 +57,11 @@ def names_in(data: Any) -> Sequence[_remote.Location] | None:
 
 def files_of(name: str) -> list[str]:
     """Those of a folder or a pattern are sorted, and hidden ones and markers are left out."""
-    is_remote = _remote.is_remote(name)
+    is_remote = remote.is_remote(name)
     if not is_remote and Path(name).is_file():
         return [name]
-    store, path = _remote.filesystem(name) if is_remote else (fsspec.filesystem("file"), name)
-    with _remote.reaching(name) if is_remote else contextlib.nullcontext():
+    store, path = remote.filesystem(name) if is_remote else (fsspec.filesystem("file"), name)
+    with remote.reaching(name) if is_remote else contextlib.nullcontext():
         if store.isfile(path):
             return [name]
         roots = [path] if store.isdir(path) else store.glob(path)

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from oarlock._files import replacing
-from oarlock._remote import uploading
-from oarlock.columns._arrow import is_text
+from oarlock._base.files import replacing
+from oarlock._base.remote import uploading
+from oarlock.columns.arrow import is_text
 from oarlock.data._cells import NUMBER
 from oarlock.data.sources._open import format_of
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock._checks import suggest
+from oarlock._base.checks import suggest
 from oarlock.data._cells import TEXT, Cells, Chunk, in_parallel
 from oarlock.data._spelling import as_cells, canonical_numbers, tidy, tidy_name
 

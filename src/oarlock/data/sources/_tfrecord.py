@@ -10,7 +10,7 @@ import google_crc32c
 import pyarrow as pa
 from google.protobuf.message import DecodeError
 
-from oarlock._protos import masked, messages
+from oarlock._base.protos import masked, messages
 from oarlock.data._cells import SEPARATOR
 from oarlock.data.sources._records import Records
 from oarlock.data.sources._source import MAX_BYTES, ColumnError

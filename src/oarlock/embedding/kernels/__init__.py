@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oarlock._base.table_call import TableCall
 from oarlock._compat import by_platform
-from oarlock.cost._traffic import USUAL_FILL, TableCall
+from oarlock.embedding._layout import USUAL_FILL
 from oarlock.embedding.kernels import _library, _native, _xla
 from oarlock.embedding.kernels._lines import Lines
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from oarlock.cost import _layout
-from oarlock.cost._layout import LANES, WIDEST_UNCOPIED
+from oarlock._base.tpu import LANES, WIDEST_UNCOPIED
+from oarlock.embedding import _layout
 
 _PLATFORMS = ("tpu",)
 

@@ -10,22 +10,22 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from oarlock.cost._layout import capacity_for
 from oarlock.embedding import kernels
 from oarlock.embedding._batches import Batch
 from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, draw_rows, portable
-from oarlock.embedding._flatten import Flat
 from oarlock.embedding._initial import Initializer
-from oarlock.embedding._packing import entry_count
+from oarlock.embedding._layout import capacity_for
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
+from oarlock.embedding.prepare._flatten import Flat
+from oarlock.embedding.prepare._packing import entry_count
 from oarlock.embedding.sharded._exchange import STRATEGIES, Request
 from oarlock.embedding.sharded._placement import Grid, Home, Placement
 from oarlock.embedding.sharded._routing import Routed, route, split
 from oarlock.optim import SGD
 from oarlock.optim._base import by_row
-from oarlock.parallel._placing import from_local
+from oarlock.runtime.placing import from_local
 
 
 class ShardedEngine(Engine):

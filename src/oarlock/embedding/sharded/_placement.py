@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._checks import check_choice
-from oarlock.cost._layout import owners_for
+from oarlock._base.checks import check_choice
+from oarlock.embedding._layout import owners_for
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
-from oarlock.parallel._topology import by_task
+from oarlock.runtime.placing import by_task
 
 
 @dataclass(frozen=True)

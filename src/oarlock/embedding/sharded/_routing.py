@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oarlock._checks import check_divides
-from oarlock.embedding._flatten import Flat
-from oarlock.embedding._packing import pack
+from oarlock._base.checks import check_divides
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Entries
+from oarlock.embedding.prepare._flatten import Flat
+from oarlock.embedding.prepare._packing import pack
 from oarlock.embedding.sharded._placement import Home, Placement
 
 

@@ -1,0 +1,83 @@
+"""The checks that ids pass on the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock._base.bags import Bags as Bags
+
+
+def integers(what: str, values: Any) -> NDArray[Any]:
+    """`values` as an integer array, with all of their bits."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(
+            f"{what} are lists of unequal length; pass them as Bags(values, lengths)."
+        ) from None
+    if array.dtype.kind in "iu":
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.size == 0:
+        return array.astype(np.int64)
+    # NumPy turns Python integers that share no 64-bit type into floats or objects.
+    exact = array if hasattr(values, "dtype") else np.asarray(values, object)
+    if exact.dtype == object and all(type(value) is int for value in exact.flat):
+        return exact
+    raise TypeError(f"{what} must be integers, got {array.dtype}.")
+
+
+def invalid_ids(
+    what: str, ids: NDArray[Any], table: str, rows: int, on_invalid: str
+) -> NDArray[np.bool_] | None:
+    """Where `ids` lie outside the table, or None if nowhere."""
+    if ids.size == 0:
+        return None
+    if ids.dtype.kind == "i" and ids.itemsize >= 4:
+        # Read as unsigned, a negative id is a huge one, so one pass checks both ends.
+        if int(ids.view(f"u{ids.itemsize}").max()) < rows:
+            return None
+    elif int(ids.min()) >= 0 and int(ids.max()) < rows:
+        return None
+    invalid = (ids < 0) | (ids >= rows)
+    if on_invalid == "error":
+        position = int(invalid.argmax())
+        others = int(invalid.sum()) - 1
+        raise ValueError(
+            f"{what}: id {ids.flat[position]} at position {position} is outside {table}, which "
+            f"has {rows} rows (ids 0 to {rows - 1})."
+            + (f" So are {others} more." if others else "")
+            + ' Fix the ids, enlarge the table, or pass on_invalid="zero".'
+        )
+    return invalid
+
+
+def checked_bags(what: str, bags: Bags) -> Bags:
+    """The same bags as NumPy arrays that agree with each other."""
+    values = integers(f"{what}: values", bags.values)
+    lengths = integers(f"{what}: lengths", bags.lengths)
+    if values.ndim != 1 or lengths.ndim == 0:
+        raise ValueError(
+            f"{what}: Bags need flat values and one length per bag, "
+            f"got shapes {values.shape} and {lengths.shape}."
+        )
+    if lengths.size and lengths.min() < 0:
+        raise ValueError(f"{what}: lengths must not be negative, got {lengths.min()}.")
+    # Summed as floats, huge lengths cannot wrap around to the right total.
+    total = lengths.sum(dtype=np.float64)
+    if total != len(values):
+        raise ValueError(
+            f"{what}: lengths add up to {total:.0f}, but there are {len(values)} values."
+        )
+    weights = None
+    if bags.weights is not None:
+        with np.errstate(over="ignore"):
+            weights = np.asarray(bags.weights, np.float32)
+        if weights.shape != values.shape:
+            raise ValueError(
+                f"{what}: weights have shape {weights.shape}, but values have {values.shape}."
+            )
+        if not np.isfinite(weights).all():
+            position = int(np.isfinite(weights).argmin())
+            raise ValueError(f"{what}: the weight at position {position} is {weights[position]}.")
+    return Bags(values, lengths.astype(np.int64, copy=False), weights)

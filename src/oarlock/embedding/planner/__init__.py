@@ -1,0 +1,1 @@
+"""Chooses how tables are sharded, and refuses a job that cannot fit."""

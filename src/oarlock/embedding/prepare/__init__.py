@@ -1,0 +1,1 @@
+"""Checks a batch of ids on the host, and packs it for the kernels."""

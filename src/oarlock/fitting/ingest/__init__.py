@@ -1,0 +1,1 @@
+"""Reads a job's rows, fits their schema, splits them and encodes them."""

@@ -1,0 +1,1 @@
+"""The fitted encoders that are stored with a model."""

@@ -1,0 +1,1 @@
+"""What the processes of a job need in order to run together."""

@@ -1,0 +1,9 @@
+"""Saves a trainer's state in the background, and restores it onto any devices."""
+
+from oarlock.storage.checkpoints._format import Checkpoint, DamagedError
+from oarlock.storage.checkpoints._series import Series
+from oarlock.storage.checkpoints._shards import restore
+from oarlock.storage.checkpoints._stored import series_in
+from oarlock.storage.checkpoints._writer import Writer
+
+__all__ = ["Checkpoint", "DamagedError", "Series", "Writer", "restore", "series_in"]

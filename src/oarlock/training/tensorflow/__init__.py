@@ -1,5 +1,0 @@
-"""Reads TensorFlow's checkpoints, without TensorFlow."""
-
-from oarlock.training.tensorflow._bundle import read_tensorflow
-
-__all__ = ["read_tensorflow"]
