@@ -7,7 +7,7 @@ KERNEL_SOURCES := CMakeLists.txt $(wildcard src/oarlock/embedding/kernels/cpu/*)
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test pytest lint format sanitize installs benchmark quality retraining tpu-compile
+.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality retraining tpu-compile
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
 
@@ -47,19 +47,12 @@ format: $(VENV)/.tools
 
 test: lint pytest
 
-# Tests spend most of their time compiling, and XLA's older CPU code generator takes a third of the
-# time. The examples, and the tests that look at compiled programs, keep the one that users get.
-OLDER_GENERATOR := --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
-AS_USERS_COMPILE := tests/test_package.py tests/cost tests/profiler \
-	tests/embedding/test_programs.py tests/tracer/test_modes.py tests/tracer/test_programs.py
-# These train for long enough to repay the optimisation that tests/conftest.py turns off.
-OPTIMISED := tests/cli
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
 pytest: install $(VENV)/.tools
-	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) \
-	$(addprefix --ignore=,$(OPTIMISED) $(AS_USERS_COMPILE))
-	XLA_FLAGS="$(OLDER_GENERATOR) --xla_backend_optimization_level=2 $$XLA_FLAGS" $(PYTEST) $(OPTIMISED)
-	$(PYTEST) $(AS_USERS_COMPILE)
+	$(PYTEST)
+
+test-all: lint
+	$(PYTEST) --wide
 
 # Builds a second copy of the package, since Python must load the sanitizers' runtime first.
 SANITIZED := build/sanitized

@@ -14,13 +14,8 @@ from oarlock.cli import main
 from oarlock.embedding.kernels import _library
 from oarlock.testing._backends import request_virtual_devices
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.compiling", "tests.selection"]
 
-# Tests spend most of their time compiling. This skips LLVM's passes, and none of XLA's own.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
-)
 # For the calibration and compiled programs. Workers and subprocesses inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="oarlock-tests-")
@@ -28,8 +23,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 gc.set_threshold(100_000)
 request_virtual_devices()
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Commands that run in this process must not turn it on for the tests that follow.
-jax.config.update("jax_enable_compilation_cache", False)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -8,7 +8,7 @@ import pytest
 import oarlock as ol
 from tests.oracle import OPTIMIZERS, bags
 
-pytestmark = pytest.mark.skip_backends("cpu_multi")
+pytestmark = [pytest.mark.skip_backends("cpu_multi"), pytest.mark.as_users_compile]
 
 ROWS, DIM = 4_000_000, 32
 RAW = {"one": np.arange(64), "many": ol.Bags(np.arange(192), np.full(64, 3))}

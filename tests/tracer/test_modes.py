@@ -16,6 +16,8 @@ import oarlock as ol
 from oarlock.tracer import point, trace
 from tests.tracer.programs import X, mesh
 
+pytestmark = pytest.mark.as_users_compile
+
 VALUES = np.random.default_rng(0).normal(100, 3, (8, 4, 2)).astype(np.float32)
 VALUES[1, 2] = 0, 2e-7
 VALUES[5] *= -2

@@ -14,6 +14,8 @@ import oarlock as ol
 from oarlock.tracer import _interpreter, point, trace
 from tests.tracer.programs import X, mesh, ones_but, table_step
 
+pytestmark = pytest.mark.as_users_compile
+
 
 def test_it_compiles_once_and_keeps_shardings_donation_and_static_arguments(caplog):
     split, calls = NamedSharding(mesh(), P("x")), []
