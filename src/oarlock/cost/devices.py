@@ -117,15 +117,19 @@ class Hardware:
         object.__setattr__(self, "memory_bytes", int(self.memory_bytes))
 
     def _matrix_rate(self, dtype: str) -> float:
-        """FLOPs a second in products of `dtype`, by NumPy's name or HLO's."""
-        single = self.float32_flops_per_s or self.flops_per_s
-        if dtype.endswith(("64", "128")):
-            return min(single, self._vector_rate) / 2
-        return single if dtype.endswith("32") else self.flops_per_s
+        return matrix_rate(self, dtype)
 
     @property
     def _vector_rate(self) -> float:
         return self.vector_flops_per_s or self._matrix_rate("float32") / 16
+
+
+def matrix_rate(hardware: Hardware, dtype: str) -> float:
+    """The peak FLOP/s of matrix products of `dtype`, which is NumPy's name for it or HLO's."""
+    single = hardware.float32_flops_per_s or hardware.flops_per_s
+    if dtype.endswith(("64", "128")):
+        return min(single, hardware._vector_rate) / 2
+    return single if dtype.endswith("32") else hardware.flops_per_s
 
 
 def one_of(hardware: Hardware, devices: int) -> Hardware:

@@ -94,7 +94,7 @@ class Plan:
             *self._placement(),
             "",
             f"Memory per device  {format_bytes(self.memory_bytes)} of "
-            f"{format_bytes(self.budget_bytes)}: {self._memory()}",
+            f"{format_bytes(self.budget_bytes)}: {memory_summary(self)}",
         ]
         if self.fits:
             parts = ", ".join(f"{k} {format_seconds(time)}" for k, time in self._parts().items())
@@ -105,18 +105,14 @@ class Plan:
             ]
         lines.append(f"Fewest devices     {self.fewest_devices or 'no number of them is enough'}")
         if not self.fits:
-            lines += ["", *self._advice()]
+            lines += ["", *advice(self)]
         return "\n".join(map(printable, [*lines, *self.notes]))
 
     def _memory(self) -> str:
-        sizes = self.table_bytes, self.buffer_bytes, self.dense_bytes
-        parts = zip(("tables", "buffers", "dense model"), sizes, strict=True)
-        return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts if size)
+        return memory_summary(self)
 
     def _advice(self) -> list[str]:
-        return [f"It fits {remedy}." for remedy in self.remedies] or [
-            "Use fewer rows, a smaller dim or batch, or devices with more memory."
-        ]
+        return advice(self)
 
     def _parts(self) -> dict[str, float]:
         return {k: getattr(self, f"{k}_time_s") for k in ("compute", "tables", "exchange")}
@@ -135,3 +131,20 @@ class Plan:
             counts = ", ".join(f"{count:,} {sharding}" for sharding, count in rest.items())
             lines.append(f"and {rest.total():,} smaller: {counts}")
         return lines
+
+
+def memory_summary(plan: Plan) -> str:
+    """What takes up a device's memory, such as "tables 3.2 GB, buffers 14 MB"."""
+    parts = {
+        "tables": plan.table_bytes,
+        "buffers": plan.buffer_bytes,
+        "dense model": plan.dense_bytes,
+    }
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+
+
+def advice(plan: Plan) -> list[str]:
+    """Sentences that say how to make a job fit that does not."""
+    if not plan.remedies:
+        return ["Use fewer rows, a smaller dim or batch, or devices with more memory."]
+    return [f"It fits {remedy}." for remedy in plan.remedies]
