@@ -1,6 +1,5 @@
 """Columns whose values are ids, by hash, by vocabulary, or as they are."""
 
-import abc
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,16 +12,12 @@ import pyarrow.compute as pc
 from oarlock._base.bags import Bags, filtered
 from oarlock._base.checks import check_integer
 from oarlock.columns import arrow
+from oarlock.columns.base import Column, read_lines
 
-MAX_BUCKETS = 2**63 - 1
+__all__ = ["Column", "Hashed", "Identity", "ValueColumn", "Vocabulary", "read_lines"]
 
 
-class Column(abc.ABC):
-    #: The name of its input.
-    key: str
-    #: Its ids are below this, so its table needs this many rows.
-    buckets: int
-
+class ValueColumn(Column):
     def encode(self, table: Any) -> Bags:
         """A bag of int64 ids for each row of an Arrow, pandas or Polars table, or of a dict."""
         values, lengths = arrow.flat(table, self.key)
@@ -39,13 +34,8 @@ class Column(abc.ABC):
         """An id for each value, and which of them stay in their bags, or None for all."""
         raise NotImplementedError
 
-    @abc.abstractmethod
-    def __init__(self, key: str, buckets: int) -> None:
-        arrow.check_key(key)
-        self.key, self.buckets = key, check_integer(f"{key!r}: buckets", buckets, 1, MAX_BUCKETS)
 
-
-class Hashed(Column):
+class Hashed(ValueColumn):
     """The FarmHash fingerprint of a text, or of an integer's decimal digits, modulo `buckets`."""
 
     def __init__(self, key: str, buckets: int) -> None:
@@ -56,7 +46,7 @@ class Hashed(Column):
         return hashes % np.uint64(self.buckets), None
 
 
-class Vocabulary(Column):
+class Vocabulary(ValueColumn):
     """A value's position in `values`.
 
     Any other value is hashed into `oov_buckets` ids after those, or gets the id `default`. With
@@ -111,7 +101,7 @@ class Vocabulary(Column):
         return ids, ids >= 0
 
 
-class Identity(Column):
+class Identity(ValueColumn):
     """The integer itself. One outside `range(buckets)` becomes `default`, if there is one.
 
     Otherwise it stays, and the feature's `on_invalid` decides.
@@ -127,19 +117,6 @@ class Identity(Column):
         if self._default is not None:
             ids[(ids < 0) | (ids >= self.buckets)] = self._default
         return ids, None
-
-
-def read_lines(path: Path) -> list[str]:
-    try:
-        lines = path.read_text("utf-8-sig").rstrip("\n").split("\n")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text.") from None
-    if "" in lines:
-        raise ValueError(
-            f"Line {lines.index('') + 1} of {path} is empty, and a line's number is its id. "
-            "Remove it."
-        )
-    return lines
 
 
 def _bytes(key: str, value: object) -> bytes:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from oarlock._base.bags import places
 from oarlock._base.checks import check_integer
 from oarlock.columns import arrow
-from oarlock.columns._categorical import Column
+from oarlock.columns._categorical import ValueColumn
 
 
-class Bucketized(Column):
+class Bucketized(ValueColumn):
     """How many of the rising `boundaries` are at most the number, in float32. NaN goes last.
 
     With a `width`, each cell is a vector of that length, and each component has ids of its own.

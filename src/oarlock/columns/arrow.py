@@ -1,6 +1,6 @@
 """Reads a table's column as flat values and a length for each row."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import farmhash
 import numpy as np
@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from oarlock._base.checks import suggest
+
+#: Whatever `pa.table` takes: an Arrow, pandas or Polars table, or a dict of columns.
+TableLike: TypeAlias = object
 
 
 def check_key(key: object) -> None:

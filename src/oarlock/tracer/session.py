@@ -22,7 +22,9 @@ from oarlock.tracer._tracer import Traced
 
 VARIABLE = "OARLOCK_TRACE"
 
-_LINES = "trace.jsonl"
+#: The file in a trace folder that has one line of JSON for each traced step.
+TRACE_FILE = "trace.jsonl"
+_LINES = TRACE_FILE
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
