@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType
 
 import oarlock as ol
 from tests.oracle import OPTIMIZERS, bags
@@ -21,17 +21,6 @@ pytestmark = [
 
 SHARDINGS = ("replicated", "table", "rows", "columns")
 BATCH = 24
-
-
-@pytest.fixture
-def mesh_of(backend):
-    def make(*shape, kind=AxisType.Auto):
-        if len(backend.devices) < np.prod(shape):
-            pytest.skip(f"needs {np.prod(shape)} devices")
-        devices = np.reshape(backend.devices[: np.prod(shape)], shape)
-        return Mesh(devices, ("data", "model")[-len(shape) :], axis_types=(kind,) * len(shape))
-
-    return make
 
 
 def mixed_features(shardings, optimizer):

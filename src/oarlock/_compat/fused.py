@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from oarlock._compat import runs_on_this_cpu
+from oarlock._compat.dispatch import runs_on_this_cpu
 
 Function = Callable[..., Sequence[jax.Array]]
 

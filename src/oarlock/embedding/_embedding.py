@@ -209,12 +209,7 @@ class Embedding:
         Micro-batches, as two lists or stacked along a new first axis, add up to a single step.
         """
         self._check_state(state)
-        for table in self._tables.values():
-            if table.optimizer is Unset.UNSET:
-                raise ValueError(
-                    f"Table {table.name!r} has no optimizer. Give it one, such as "
-                    "optimizer=oarlock.optim.Adagrad(0.05), or freeze it with optimizer=None."
-                )
+        self._check_optimizers()
         parts = self._micro_batches(ids, grads)
         storages, clocks = list(state.storages), list(state.clocks)
         for index, engine in enumerate(self._engines):
@@ -235,6 +230,25 @@ class Embedding:
         step = next_step(state.step)
         return State(self._layout, storages, clocks, list(state.fences), step, state.seed)
 
+    def gradient_norm(self, ids: Ids | Sequence[Ids], grads: Any) -> Array:
+        """The L2 norm of the gradient of all trained tables, as dense arrays would have it.
+
+        A row's gradients are summed first, over features, micro-batches and devices. Frozen tables
+        are left out. It takes what `update` takes, and gives one float32 scalar on every device.
+        """
+        self._check_optimizers()
+        parts = self._micro_batches(ids, grads)
+        total = jnp.zeros((), jnp.float32)
+        for index, engine in enumerate(self._engines):
+            if engine.stack.kind.optimizer is None:
+                continue
+            gather = functools.partial(_batches.with_gradients, engine.stack, self._features)
+            batches = [batch for part, flat in parts for batch in gather(part, index, flat)]
+            if batches:
+                with jax.named_scope(f"gradient_norm_{engine.stack.tables[0].name}"):
+                    total += engine.squared_gradient_norm(batches)
+        return jnp.sqrt(total)
+
     def weights(self, state: State, table: str, ids: Any = None) -> Any:
         """A copy of a table's [rows, dim] values in its dtype, or of the rows in `ids`.
 
@@ -245,6 +259,14 @@ class Embedding:
     def slots(self, state: State, table: str, ids: Any = None) -> dict[str, Any]:
         """A copy of a table's optimizer state by slot name, in the form of `weights`."""
         return self._read(state, table, ids, slots=True)
+
+    def _check_optimizers(self) -> None:
+        for table in self._tables.values():
+            if table.optimizer is Unset.UNSET:
+                raise ValueError(
+                    f"Table {table.name!r} has no optimizer. Give it one, such as "
+                    "optimizer=oarlock.optim.Adagrad(0.05), or freeze it with optimizer=None."
+                )
 
     def _check_fits(self) -> None:
         _planning.check_fits(self._features, None, self._grid)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from oarlock._compat import first_device
@@ -23,6 +24,7 @@ BLOCK_ELEMENTS = 2**20
 
 _lookup = jax.jit(kernels.lookup, static_argnums=(0, 1))
 _update = jax.jit(kernels.update, static_argnums=(0, 1))
+_squared_gradient_norm = jax.jit(kernels.squared_gradient_norm, static_argnums=(0, 3))
 
 
 class Engine:
@@ -67,6 +69,15 @@ class Engine:
     def update(self, storage: Storage, context: Context, batches: Sequence[Batch]) -> Storage:
         segments, entries, grads = join(batches)
         return _update(self.stack.kind, segments, storage, context, entries, grads)
+
+    def squared_gradient_norm(self, batches: Sequence[Batch]) -> Array:
+        segments, entries, grads = join(batches)
+        return _squared_gradient_norm(segments, entries, grads, self.stack.rows)
+
+    def ids_read(self, entries: Any, table: Table) -> Any:
+        """The distinct ids of a table that a packed batch reads. Its arrays are on the host."""
+        ids = entries.rows - self.stack.first_rows[table.name]
+        return np.unique(ids[(ids >= 0) & (ids < table.rows)])
 
     def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
         """A new array with a row for each of the stack's."""

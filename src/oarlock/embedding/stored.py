@@ -4,6 +4,7 @@ Unlike the portable form, this leaves l2 decay pending, so that a resumed run ke
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, write_rows
 from oarlock.embedding._state import State
 from oarlock.embedding.kernels import _lines
+from oarlock.embedding.planner import check_save_fits
 from oarlock.storage.regions import Named, Region, Sharded
 
 STEP = "embedding/step"
@@ -26,8 +28,14 @@ def stored_name(table: str, part: str) -> str:
     return f"table/{table}/{part}"
 
 
-def describe(embedding: Embedding, replicated: NamedSharding) -> State:
-    """A state with a `Sharded` in place of each array."""
+def describe(
+    embedding: Embedding, replicated: NamedSharding, *, saved_dense_bytes: int | None = None
+) -> State:
+    """A state with a `Sharded` in place of each array.
+
+    A number for `saved_dense_bytes` says that the state will be saved, with that many bytes of
+    dense state. A job is then refused if the host has no room for the copy that a save makes.
+    """
     # A checkpoint is restored into this, without `init`.
     embedding._check_fits()
 
@@ -49,7 +57,23 @@ def describe(embedding: Embedding, replicated: NamedSharding) -> State:
         clocks.append(small(names, (2,), np.float32) if stack.kind.has_l2 else None)
     fences = [small([], (), np.int32) for _ in storages]
     step, seed = small([STEP], (), np.int32), small(["embedding/seed"], (), np.uint32)
+    if saved_dense_bytes is not None:
+        platform = replicated.mesh.devices.flat[0].platform
+        _check_save_fits(jax.tree.leaves(storages), saved_dense_bytes, platform)
     return State(embedding._layout, storages, clocks, fences, step, seed)
+
+
+def _check_save_fits(arrays: list[Sharded], dense_bytes: int, platform: str) -> None:
+    """Counts what this process holds on the host during a save, and refuses if it is too much."""
+    state_bytes = copy_bytes = dense_bytes
+    for array in arrays:
+        shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        shards = array.sharding.addressable_devices_indices_map(array.shape).values()
+        state_bytes += len(shards) * shard_bytes
+        # Devices that hold the same shard share one copy. Arrays are split along their first axis.
+        copy_bytes += len({index[0].start for index in shards if index}) * shard_bytes
+    is_on_host = platform == "cpu"
+    check_save_fits(state_bytes if is_on_host else 0, copy_bytes)
 
 
 def settled_weights(table: str, read: Callable[[str], NDArray[Any] | None]) -> NDArray[Any]:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from oarlock._base.table_call import TableCall
-from oarlock._compat import by_platform
+from oarlock._compat.dispatch import by_platform
 from oarlock.embedding._layout import USUAL_FILL
 from oarlock.embedding.kernels import _library, _native, _xla
 from oarlock.embedding.kernels._lines import Lines
 from oarlock.embedding.kernels._types import Context, Entries, Kind, Segment, Storage
-from oarlock.embedding.kernels._xla import counted_rows, settled, take
+from oarlock.embedding.kernels._xla import counted_rows, settled, squared_gradient_norm, take
 
 __all__ = [
     "Context",
@@ -29,6 +29,7 @@ __all__ = [
     "fill",
     "lookup",
     "settled",
+    "squared_gradient_norm",
     "take",
     "update",
 ]

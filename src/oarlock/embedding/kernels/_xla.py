@@ -76,6 +76,16 @@ def merge(
     return (stack_rows + positions).at[groups].set(rows, mode="drop"), sums
 
 
+def squared_gradient_norm(
+    segments: Sequence[Segment], entries: Entries, grads: Sequence[Array], stack_rows: int
+) -> Array:
+    """The sum of the squares of a stack's gradient, with each row's terms added up first."""
+    if not any(segment.bags for segment in segments):
+        return jnp.zeros((), jnp.float32)
+    _, sums = merge(segments, entries, grads, stack_rows)
+    return jnp.sum(sums * sums)
+
+
 def counted_rows(segments: Sequence[Segment], entries: Entries, stack_rows: int) -> Array:
     """Which rows some entry of `segments` reads."""
     rows = _expand(segments, entries, stack_rows)[0]

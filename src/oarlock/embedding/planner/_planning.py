@@ -13,7 +13,7 @@ from oarlock import _compat
 from oarlock._base.checks import suggest
 from oarlock.cost import host
 from oarlock.cost.devices import Hardware, nominal, one_of
-from oarlock.cost.plans import Plan
+from oarlock.cost.plans import Plan, advice, memory_summary
 from oarlock.cost.traffic import Popularity, Traffic
 from oarlock.embedding._specs import MAX_IDS, Feature, Table
 from oarlock.embedding._stack import distinct_tables, stack_tables
@@ -103,10 +103,10 @@ def check_fits(features: Mapping[str, Feature], traffic: Traffic | None, grid: G
     state = largest.rows * largest.form.row_bytes(largest.form.dim) - weights
     raise ValueError(
         f"This needs {format_bytes(plan.memory_bytes)} of memory on each device "
-        f"({plan._memory()}), but {has} {format_bytes(plan.budget_bytes)}. The largest table is "
-        f"{largest.name!r}: {largest.rows:,} rows x {largest.form.dim}, which is "
+        f"({memory_summary(plan)}), but {has} {format_bytes(plan.budget_bytes)}. The largest "
+        f"table is {largest.name!r}: {largest.rows:,} rows x {largest.form.dim}, which is "
         f"{format_bytes(weights)} of weights and {format_bytes(state)} of optimizer state. "
-        f"{' '.join(plan._advice())}"
+        f"{' '.join(advice(plan))}"
     )
 
 

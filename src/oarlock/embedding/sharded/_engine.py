@@ -105,29 +105,54 @@ class ShardedEngine(Engine):
         context: Context,
         parts: Any,
     ) -> Storage:
-        def summed(segments: tuple[Segment, ...], context: Context, part: Any) -> Request:
-            own_segments, request = self._request(segments, part[0])
-            entries, wanted = request.routed.entries, request.routed.wanted
-            grads = [grad.reshape(-1, self.stack.dim) for grad in part[1]]
-            zeros = Storage(jnp.zeros((len(wanted), self.stack.dim), jnp.float32), {}, None)
-            sums = kernels.update(
-                self._fetched, own_segments, zeros, context._replace(clock=None), entries, grads
-            )
-            counted = kernels.counted_rows(own_segments, entries, len(wanted))
-            return request._replace(rows=jnp.where(counted, wanted, -1), grads=-sums.weights)
-
         def on_device(storage: Storage, context: Context, parts: Any) -> Storage:
             if self._placement.strategy != "replicated":
                 shard = lax.axis_index(self._grid.axis).astype(jnp.uint32)
                 context = context._replace(seed=context.seed + shard * np.uint32(0x9E3779B9))
             if not parts:
                 return super(ShardedEngine, self).update(storage, context, [])
-            requests = [summed(s, context, part) for s, part in zip(segments, parts, strict=True)]
+            requests = [
+                self._summed(s, context, part) for s, part in zip(segments, parts, strict=True)
+            ]
             return self._exchange.apply(storage, context, requests)
 
         spec = self._placement.spec
         specs = spec, P(), self._grid.by_device.spec
         return self._grid.run(on_device, specs, spec, storage, context, parts)
+
+    def _summed(self, segments: tuple[Segment, ...], context: Context, part: Any) -> Request:
+        own_segments, request = self._request(segments, part[0])
+        entries, wanted = request.routed.entries, request.routed.wanted
+        grads = [grad.reshape(-1, self.stack.dim) for grad in part[1]]
+        zeros = Storage(jnp.zeros((len(wanted), self.stack.dim), jnp.float32), {}, None)
+        sums = kernels.update(
+            self._fetched, own_segments, zeros, context._replace(clock=None), entries, grads
+        )
+        counted = kernels.counted_rows(own_segments, entries, len(wanted))
+        return request._replace(rows=jnp.where(counted, wanted, -1), grads=-sums.weights)
+
+    def squared_gradient_norm(self, batches: Sequence[Batch]) -> Array:
+        segments = tuple(batch.segments for batch in batches)
+        return self._squared_gradient_norm(segments, [batch[1:] for batch in batches])
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _squared_gradient_norm(self, segments: Sequence[tuple[Segment, ...]], parts: Any) -> Array:
+        def on_device(parts: Any) -> Array:
+            context = Context(jnp.int32(0), None, jnp.int32(0), jnp.uint32(0))
+            requests = [
+                self._summed(s, context, part) for s, part in zip(segments, parts, strict=True)
+            ]
+            return self._exchange.squared_gradient_norm(requests)
+
+        return self._grid.run(on_device, (self._grid.by_device.spec,), P(), parts)
+
+    def ids_read(self, entries: Routed, table: Table) -> Any:
+        positions = np.arange(entries.wanted.shape[-1])
+        owners = (positions[:, None] >= entries.starts[..., None, 1:]).sum(-1)
+        first_row, first_shard, spread = self._placement.homes[table.name]
+        turns = (owners - first_shard) % self._grid.shards
+        ids = (entries.wanted.astype(np.int64) - first_row) * spread + turns
+        return np.unique(ids[(ids >= 0) & (ids < table.rows) & (turns < spread)])
 
     def _request(
         self, segments: Sequence[Segment], routed: Routed

@@ -43,17 +43,40 @@ class Replicated:
         return self._read(storage, context, request.routed.wanted)
 
     def apply(self, storage: Storage, context: Context, requests: Sequence[Request]) -> Storage:
+        def write(storage: Storage, rows: Array, grads: Array) -> Storage:
+            return self._write(storage, context, rows, grads)
+
+        return self._deliver(requests, write, storage)
+
+    def squared_gradient_norm(self, requests: Sequence[Request]) -> Array:
+        def add(total: Array, rows: Array, grads: Array) -> Array:
+            stack_rows = self.placement.rows
+            return total + kernels.squared_gradient_norm(
+                (Segment(0, rows.size, 0, stack_rows),),
+                Entries(rows.ravel()),
+                [grads.reshape(rows.size, -1)],
+                stack_rows,
+            )
+
+        total = self._deliver(requests, add, jnp.zeros((), jnp.float32))
+        # Only the first copy of a shard counts, so that all devices get the same bits.
+        is_split = self.placement.strategy != "replicated"
+        for axis in self.grid.copy_axes if is_split else self.grid.axes:
+            total = jnp.where(lax.axis_index(axis) == 0, total, 0)
+        return lax.psum(total, self.grid.axes)
+
+    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
         rows, grads = _joined(requests)
         total = self.placement.rows
         if total > self.grid.devices * len(rows):
-            return self._write(storage, context, *lax.all_gather((rows, grads), self.grid.axes))
+            return receive(carry, *lax.all_gather((rows, grads), self.grid.axes))
         # The table is smaller than all devices' rows together. A last column counts the visits.
         counted = jnp.pad(grads, ((0, 0), (0, 1)), constant_values=1)
         dense = jnp.zeros((total, self.dim + 1), jnp.float32)
         dense = dense.at[jnp.where(rows < 0, total, rows)].add(counted, mode="drop")
         dense = lax.psum(dense, self.grid.axes)
         rows = jnp.where(dense[:, -1] > 0, jnp.arange(total, dtype=jnp.int32), -1)
-        return self._write(storage, context, rows, dense[:, :-1])
+        return receive(carry, rows, dense[:, :-1])
 
     def _read(self, storage: Storage, context: Context, rows: Array) -> tuple[Array, Array]:
         segments = (Segment(0, rows.size, 0, self.placement.rows),)
@@ -67,10 +90,10 @@ class Replicated:
         grads = grads.reshape(rows.size, -1)
         return kernels.update(self.kind, segments, storage, context, Entries(rows.ravel()), [grads])
 
-    def _write_with_copies(self, storage: Storage, context: Context, *received: Array) -> Storage:
+    def _with_copies(self, *received: Array) -> Sequence[Array]:
         if self.grid.copy_axes:
             received = lax.all_gather(received, self.grid.copy_axes)
-        return self._write(storage, context, *received)
+        return received
 
     def _swap(self, array: Array) -> Array:
         """Sends `array[i]` to shard i; the result's `[i]` comes from shard i."""
@@ -98,14 +121,12 @@ class ByColumns(Replicated):
         pieces, fence = self._read(storage, context, everyones)
         return lax.collapse(self._swap(pieces).swapaxes(0, 1), 1)[:, : self.dim], fence
 
-    def apply(self, storage: Storage, context: Context, requests: Sequence[Request]) -> Storage:
+    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
         rows, grads = _joined(requests)
         shards, width = self.grid.shards, self.placement.width
         pieces = jnp.pad(grads, ((0, 0), (0, shards * width - self.dim))).reshape(-1, shards, width)
         everyones = lax.all_gather(rows, self.grid.axis)
-        return self._write_with_copies(
-            storage, context, everyones, self._swap(pieces.swapaxes(0, 1))
-        )
+        return receive(carry, *self._with_copies(everyones, self._swap(pieces.swapaxes(0, 1))))
 
 
 class ByRows(Replicated):
@@ -122,15 +143,15 @@ class ByRows(Replicated):
         empty = jnp.zeros((len(wanted), self.dim), jnp.float32)
         return self._in_rounds([request], one_round, (empty, context.fence))
 
-    def apply(self, storage: Storage, context: Context, requests: Sequence[Request]) -> Storage:
-        def one_round(storage: Storage, sent: list[Array]) -> Storage:
+    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
+        def one_round(carry: Any, sent: list[Array]) -> Any:
             pairs = list(zip(requests, sent, strict=True))
             rows = [r.rows.at[at].get(mode="fill", fill_value=-1) for r, at in pairs]
             grads = [r.grads.at[at].get(mode="clip") for r, at in pairs]
             received = (self._swap(jnp.concatenate(parts, axis=1)) for parts in (rows, grads))
-            return self._write_with_copies(storage, context, *received)
+            return receive(carry, *self._with_copies(*received))
 
-        return self._in_rounds(requests, one_round, storage)
+        return self._in_rounds(requests, one_round, carry)
 
     def _in_rounds(
         self, requests: Sequence[Request], one_round: Callable[[Any, list[Array]], Any], carry: Any

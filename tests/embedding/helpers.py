@@ -1,0 +1,3 @@
+"""What several tests of tables share."""
+
+SHARDINGS = ("replicated", "table", "rows", "columns")
