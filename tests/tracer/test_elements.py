@@ -48,7 +48,7 @@ def spoiled_and_marked(function, x):
         known.update(zip(equation.outvars, results, strict=True))
     mark = jnp.where(jnp.isnan(x), np.uint32(5), elements.UNMARKED)
     marks = [mark if operand is x else None for operand in operands]
-    return jnp.isnan(results[0]), elements.least(equation, operands, results, marks)[0] == 5
+    return jnp.isnan(results[0]), elements.propagate(equation, operands, results, marks)[0] == 5
 
 
 def test_marks_go_exactly_where_a_nan_does():

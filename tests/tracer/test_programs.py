@@ -89,7 +89,7 @@ def test_tables_stay_in_place_and_are_not_read_whole(kernels):
 
     shapes = jax.eval_shape(lambda: (embedding.init(jax.random.key(0)), jnp.zeros((2**16, 8))))
     args = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    program, _, arrays = trace(steps, level=7).program(*args, embedding.prepare(np.arange(3)))
+    (program, _), arrays = trace(steps, level=7).specialize(*args, embedding.prepare(np.arange(3)))
     memory = program.compiled.lower(None, *arrays).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**16
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 2**16

@@ -1,23 +1,37 @@
-"""Draws a statistic of each tensor at each step."""
+"""Draws one statistic as an SVG heat map, with a row for each tensor and a column for each step."""
 
 import html
+import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock._base import remote
 from oarlock._base.checks import check_choice, printable
-from oarlock.tracer._results import Trace
+from oarlock.tracer._trace import Trace
 
-#: More steps than this share columns, each of which shows its worst.
+#: With more steps than this, several share a column, which shows the worst of them.
 MAX_COLUMNS = 128
 
+# A cell holds a magnitude, or one of these two. So the worse of two cells is the greater.
+_NOT_RUN = -1.0
+_NOT_FINITE = np.inf
+
 _SHADES = "#f3f7fb #d9e6f3 #b8d2e9 #8fb9dc #639ccb #3f7db7 #245f9e #11417c #06264f".split()  # noqa: SIM905
-_NOT_FINITE, _NOT_RUN = "#e4341f", "#c9c9c9"
-_ROW, _TOP, _PLOT, _CHARACTER, _LONGEST_NAME = 14, 74, 640, 6.7, 60
+_NOT_FINITE_COLOUR = "#e4341f"
+_NOT_RUN_COLOUR = "#c9c9c9"
+
+# The layout, in pixels.
+_ROW_HEIGHT = 14
+_HEADER_HEIGHT = 74
+_PLOT_WIDTH = 640
+_CHARACTER_WIDTH = 6.7
+
+_MAX_NAME_LENGTH = 60
+_MAX_STEP_LABELS = 10
 
 
 def heat_map(
@@ -25,113 +39,171 @@ def heat_map(
     path: str | os.PathLike[str] | None = None,
     statistic: str | None = None,
 ) -> str:
-    """An SVG image of tensors by steps, which needs no other file. With `path`, it is saved too.
+    """Draws a statistic of each tensor at each step, on a logarithmic scale.
 
-    A cell has the greatest magnitude of `statistic` among the shards. None is the mode's first.
+    A cell shows the greatest magnitude among the shards, and is red if that is not finite. Past 128
+    steps, a column shows the worst of several.
+
+    Args:
+        traces: The traces in the order of their steps, from a mode that takes statistics.
+        path: A file or an object store's URL to save the image in, or None to save nothing.
+        statistic: The statistic to show, or None for the first that the traces have.
+
+    Returns:
+        The text of an SVG image, which needs no other file.
+
+    Raises:
+        ValueError: If the traces have no statistics, or do not have this one.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import oarlock as ol
+        >>> traced = ol.tracer.trace(jnp.tanh, "norm")
+        >>> traces = [traced(jnp.full(3, x))[1] for x in (0.5, 2.0)]
+        >>> image = ol.tracer.heat_map(traces, "norms.svg")
+        >>> "norm of each tensor, by step" in image
+        True
     """
-    heat = Heat(statistic)
+    accumulated = HeatMap(statistic)
     for trace in traces:
-        heat.add(trace)
-    return heat.draw(path)
+        accumulated.add(trace)
+    return accumulated.draw(path)
 
 
-class Heat:
-    """Holds at most MAX_COLUMNS values of each tensor, however many steps there are."""
+class _Swatch(NamedTuple):
+    """An entry of the legend."""
+
+    colour: str
+    label: str
+
+
+class HeatMap:
+    """Collects traces in bounded memory: at most MAX_COLUMNS cells for each tensor.
+
+    Args:
+        statistic: The statistic to show, or None for the first that the traces have.
+    """
 
     def __init__(self, statistic: str | None = None) -> None:
         self._statistic = statistic
-        #: -1 where a tensor did not run, and inf where it was not finite.
-        self._rows: dict[str, NDArray[Any]] = {}
-        self._first_steps: list[int] = []
-        self._count, self._stride = 0, 1
-
-    def add(self, trace: Trace) -> None:
-        if self._count == MAX_COLUMNS * self._stride:
-            self._stride, self._first_steps = 2 * self._stride, self._first_steps[::2]
-            for row in self._rows.values():
-                row[:] = np.pad(row.reshape(-1, 2).max(1), (0, len(row) // 2), constant_values=-1)
-        column, offset = divmod(self._count, self._stride)
-        self._first_steps += [] if offset else [trace.step]
-        self._count += 1
-        for name, stats in trace.stats.items():
-            self._statistic = self._statistic or next(iter(stats))
-            check_choice("statistic", self._statistic, stats)
-            value = float(np.abs(stats[self._statistic]).max())
-            is_bad = np.isnan(value) or (self._statistic == "nan-inf" and value)
-            if name not in self._rows:
-                self._rows[name] = np.full(MAX_COLUMNS, -1.0)
-            self._rows[name][column] = max(self._rows[name][column], np.inf if is_bad else value)
+        self._rows: dict[str, NDArray[np.float64]] = {}
+        #: The first step in each column that is in use.
+        self._column_steps: list[int] = []
+        self._num_traces = 0
+        self._traces_per_column = 1
 
     @property
     def is_empty(self) -> bool:
         return not self._rows
 
+    def add(self, trace: Trace) -> None:
+        """Adds the next step's trace."""
+        if self._num_traces == MAX_COLUMNS * self._traces_per_column:
+            self._merge_column_pairs()
+        column, offset = divmod(self._num_traces, self._traces_per_column)
+        if offset == 0:
+            self._column_steps.append(trace.step)
+        self._num_traces += 1
+        for name, statistics in trace.stats.items():
+            if not self._statistic:
+                self._statistic = next(iter(statistics))
+            check_choice("statistic", self._statistic, statistics)
+            cell = float(np.abs(statistics[self._statistic]).max())
+            if math.isnan(cell) or (self._statistic == "nan-inf" and cell > 0):
+                cell = _NOT_FINITE
+            if name not in self._rows:
+                self._rows[name] = np.full(MAX_COLUMNS, _NOT_RUN)
+            self._rows[name][column] = max(self._rows[name][column], cell)
+
     def draw(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Returns the SVG image, and saves it if there is a `path`."""
         if self.is_empty:
             raise ValueError('A heat map needs traces with statistics, as from mode="norm".')
-        values = np.array(list(self._rows.values()))[:, : len(self._first_steps)]
-        colours, legend = _coloured(values)
-        left = 14 + round(_CHARACTER * min(max(map(len, self._rows)), _LONGEST_NAME))
-        width, height = left + _PLOT + 24, _TOP + _ROW * len(values) + 10
-        cell = _PLOT / values.shape[1]
-        every = -(-values.shape[1] // 10)
-        parts = [
+        cells = np.array(list(self._rows.values()))[:, : len(self._column_steps)]
+        colours, legend = _colour_cells(cells)
+        name_length = min(max(map(len, self._rows)), _MAX_NAME_LENGTH)
+        left = 14 + round(_CHARACTER_WIDTH * name_length)
+        width = left + _PLOT_WIDTH + 24
+        height = _HEADER_HEIGHT + _ROW_HEIGHT * len(cells) + 10
+
+        elements = [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
             f'width="{width}" height="{height}" font-family="monospace" font-size="11" role="img">',
             f'<rect width="{width}" height="{height}" fill="#fff"/>',
             _text(left, 18, f"{self._statistic} of each tensor, by step", 'font-weight="bold"'),
-            *_legend(left, legend),
-            *(
-                _text(left + i * cell, _TOP - 5, str(s))
-                for i, s in [*enumerate(self._first_steps)][::every]
-            ),
+            *_draw_legend(left, legend),
+            *_draw_step_labels(left, self._column_steps),
         ]
-        for i, (name, row) in enumerate(zip(self._rows, colours, strict=True)):
-            top = _TOP + i * _ROW
-            short = name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
-            parts += [f"<g><title>{_escaped(name)}</title>"]
-            parts += [_text(left - 6, top + 10, short, 'text-anchor="end"')]
-            starts = np.flatnonzero(np.append(True, row[1:] != row[:-1]))
-            for start, length in zip(starts, np.diff(starts, append=len(row)), strict=True):
-                parts.append(_box(left + start * cell, top, length * cell, row[start]))
-            parts.append("</g>")
-        image = "\n".join([*parts, "</svg>\n"])
+        for row, name in enumerate(self._rows):
+            elements += _draw_row(left, _HEADER_HEIGHT + row * _ROW_HEIGHT, name, colours[row])
+        image = "\n".join([*elements, "</svg>\n"])
         if path is not None:
             remote.write(path, image.encode())
         return image
 
+    def _merge_column_pairs(self) -> None:
+        """Frees the right half of the columns."""
+        self._traces_per_column *= 2
+        self._column_steps = self._column_steps[::2]
+        half = MAX_COLUMNS // 2
+        for row in self._rows.values():
+            row[:half] = row.reshape(half, 2).max(axis=1)
+            row[half:] = _NOT_RUN
 
-def _coloured(values: NDArray[Any]) -> tuple[NDArray[Any], list[tuple[str, str]]]:
-    """Each cell's colour, on a logarithmic scale; and the legend's colours and labels."""
-    positive = values[(values > 0) & (values < np.inf)]
-    bounds = np.zeros(1)
+
+def _colour_cells(cells: NDArray[np.float64]) -> tuple[NDArray[np.str_], list[_Swatch]]:
+    """Returns each cell's colour on a logarithmic scale, and the legend of that scale."""
+    positive = cells[(cells > 0) & (cells < _NOT_FINITE)]
+    lower_bounds = np.zeros(1)
     if positive.size:
         # A few outliers must not flatten the rest, so the ends of the scale are open.
         low, high = np.quantile(positive, [0.02, 0.98])
-        bounds = np.append(0, np.unique(np.geomspace(low, high, len(_SHADES) - 1)))
-    shades = np.array(_SHADES)[np.searchsorted(bounds, values, "right") - 1]
-    colours = np.where(values == np.inf, _NOT_FINITE, np.where(values < 0, _NOT_RUN, shades))
-    legend = [(shade, f"{bound:.2g}") for shade, bound in zip(_SHADES, bounds, strict=False)]
-    return colours, [*legend, (_NOT_FINITE, "nan/inf"), (_NOT_RUN, "not run")]
+        lower_bounds = np.append(0, np.unique(np.geomspace(low, high, len(_SHADES) - 1)))
+    colours = np.array(_SHADES)[np.searchsorted(lower_bounds, cells, "right") - 1]
+    colours[cells == _NOT_RUN] = _NOT_RUN_COLOUR
+    colours[cells == _NOT_FINITE] = _NOT_FINITE_COLOUR
+
+    pairs = zip(_SHADES, lower_bounds, strict=False)
+    legend = [_Swatch(shade, f"{bound:.2g}") for shade, bound in pairs]
+    legend += [_Swatch(_NOT_FINITE_COLOUR, "nan/inf"), _Swatch(_NOT_RUN_COLOUR, "not run")]
+    return colours, legend
 
 
-def _legend(left: int, entries: list[tuple[str, str]]) -> Iterator[str]:
-    width = _PLOT // (len(_SHADES) + 2)
-    for i, (colour, label) in enumerate(entries):
-        yield _box(left + i * width, 26, width - 2, colour)
-        yield _text(left + i * width, 50, label)
+def _draw_legend(left: int, legend: list[_Swatch]) -> Iterator[str]:
+    width = _PLOT_WIDTH // (len(_SHADES) + 2)
+    for position, swatch in enumerate(legend):
+        yield _box(left + position * width, 26, width - 2, swatch.colour)
+        yield _text(left + position * width, 50, swatch.label)
+
+
+def _draw_step_labels(left: int, steps: list[int]) -> Iterator[str]:
+    column_width = _PLOT_WIDTH / len(steps)
+    for column in range(0, len(steps), math.ceil(len(steps) / _MAX_STEP_LABELS)):
+        yield _text(left + column * column_width, _HEADER_HEIGHT - 5, str(steps[column]))
+
+
+def _draw_row(left: int, top: int, name: str, colours: NDArray[np.str_]) -> Iterator[str]:
+    """Yields a tensor's label and its cells. Neighbours of one colour become a single box."""
+    label = name if len(name) <= _MAX_NAME_LENGTH else "…" + name[1 - _MAX_NAME_LENGTH :]
+    yield f"<g><title>{_escape(name)}</title>"
+    yield _text(left - 6, top + 10, label, 'text-anchor="end"')
+    column_width = _PLOT_WIDTH / len(colours)
+    starts = np.flatnonzero(np.append(True, colours[1:] != colours[:-1]))
+    for start, length in zip(starts, np.diff(starts, append=len(colours)), strict=True):
+        yield _box(left + start * column_width, top, length * column_width, colours[start])
+    yield "</g>"
 
 
 def _box(x: float, y: int, width: float, colour: str) -> str:
     return (
-        f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{_ROW - 1}" fill="{colour}" '
-        'shape-rendering="crispEdges"/>'
+        f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{_ROW_HEIGHT - 1}" '
+        f'fill="{colour}" shape-rendering="crispEdges"/>'
     )
 
 
 def _text(x: float, y: int, text: str, attributes: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y}" {attributes}>{_escaped(text)}</text>'
+    return f'<text x="{x:.1f}" y="{y}" {attributes}>{_escape(text)}</text>'
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return html.escape(printable(text))

@@ -1,4 +1,4 @@
-"""What to record, and of which tensors."""
+"""The tracer's options, which say what to record and of which tensors."""
 
 import numbers
 import re
@@ -9,13 +9,17 @@ from oarlock._base.checks import check_choice, check_integer
 
 MODES = ("nan-inf", "norm", "max-abs", "summary", "part-tensor", "full-tensor", "history")
 STATISTICS = ("norm", "min", "max", "max-abs", "mean", "variance", "size", "sparsity")
+#: The options that are regular expressions.
 PATTERNS = ("include", "exclude", "include_primitives", "exclude_primitives")
-EVERY_LEVEL = 7
+MAX_LEVEL = 7
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """See `trace`."""
+    """The options of `oarlock.tracer.trace`, which documents them. They are checked when made.
+
+    Whether a pattern matches anything is known only once the function has been traced.
+    """
 
     mode: str = "nan-inf"
     statistics: Sequence[str] | None = None
@@ -31,7 +35,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, MODES)
-        check_integer("level", self.level, 0, EVERY_LEVEL)
+        check_integer("level", self.level, 0, MAX_LEVEL)
         if self.statistics is not None:
             self._check_statistics(self.statistics)
         if not isinstance(self.threshold, numbers.Real) or not float(self.threshold) >= 0:
@@ -39,17 +43,18 @@ class Options:
         for name in PATTERNS:
             _check_pattern(name, getattr(self, name))
         if self.op_range is not None:
-            if not isinstance(self.op_range, tuple | list) or len(self.op_range) != 2:
-                raise TypeError(f"op_range must be (first, last), got {self.op_range!r}.")
-            first = check_integer("op_range's first", self.op_range[0], 0)
-            check_integer("op_range's last", self.op_range[1], first)
+            _check_op_range(self.op_range)
 
     @property
-    def recorded(self) -> tuple[str, ...]:
-        """The mode's statistics, or none if it records elements."""
+    def recorded_statistics(self) -> tuple[str, ...]:
+        """The statistics that the mode takes. A mode that records elements takes none."""
         if self.mode == "summary":
             return tuple(dict.fromkeys(self.statistics or STATISTICS))
-        return () if "tensor" in self.mode else ("norm" if self.mode == "history" else self.mode,)
+        if self.mode in ("part-tensor", "full-tensor"):
+            return ()
+        if self.mode == "history":
+            return ("norm",)
+        return (self.mode,)
 
     def _check_statistics(self, statistics: Sequence[str]) -> None:
         if isinstance(statistics, str) or not statistics:
@@ -60,10 +65,19 @@ class Options:
             raise ValueError(f'statistics are for mode="summary", and the mode is {self.mode!r}.')
 
 
+def _check_op_range(op_range: object) -> None:
+    if not isinstance(op_range, tuple | list) or len(op_range) != 2:
+        raise TypeError(f"op_range must be (first, last), got {op_range!r}.")
+    first = check_integer("op_range's first", op_range[0], 0)
+    check_integer("op_range's last", op_range[1], first)
+
+
 def _check_pattern(name: str, pattern: object) -> None:
-    if not isinstance(pattern, str | None):
+    if pattern is None:
+        return
+    if not isinstance(pattern, str):
         raise TypeError(f'{name} must be a regular expression such as "a|b", got {pattern!r}.')
     try:
-        re.compile(pattern or "")
+        re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{name} {pattern!r} is no regular expression: {error}.") from None

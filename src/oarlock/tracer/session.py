@@ -1,134 +1,104 @@
-"""Traces a trainer's steps, as the environment variable asks."""
+"""Traces a trainer's steps and writes the traces out, as the variable OARLOCK_TRACE asks.
+
+This is the tracer's interface to the trainer. The trainer makes a `Session` if `from_environment`
+returns settings, and trains within `Session.opened`. Whenever `untraced_after` gives 0, it calls
+`Session.traced` in place of its step, and passes the trace to `Session.write`.
+"""
 
 import contextlib
 import dataclasses
-import os
-import shlex
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
 import jax
 
 from oarlock._base import remote
-from oarlock._base.checks import check_choice, check_integer
 from oarlock._base.files import naming
 from oarlock._base.mirror import Mirror
-from oarlock.tracer._heat_map import Heat
-from oarlock.tracer._options import MODES, PATTERNS, Options
-from oarlock.tracer._results import Trace
-from oarlock.tracer._tensorboard import Events
-from oarlock.tracer._tracer import Traced
+from oarlock._base.types import PyTree
+from oarlock.tracer._environment import VARIABLE, Settings, from_environment
+from oarlock.tracer._function import TracedFunction
+from oarlock.tracer._heat_map import HeatMap
+from oarlock.tracer._tensorboard import EventFile
+from oarlock.tracer._tensors import Tensor
+from oarlock.tracer._trace import Trace
 
-VARIABLE = "OARLOCK_TRACE"
+__all__ = ["TRACE_FILE", "_LINES", "Session", "Settings", "from_environment"]
 
 #: The file in a trace folder that has one line of JSON for each traced step.
 TRACE_FILE = "trace.jsonl"
 _LINES = TRACE_FILE
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
-
-def _switch(text: str) -> bool:
-    check_choice("it", text.lower(), (*_ON, *_OFF, ""))
-    return text.lower() not in _OFF
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "mode": str,
-    "statistics": lambda text: text.split(","),
-    "threshold": float,
-    "per_shard": _switch,
-    "level": int,
-    **dict.fromkeys(PATTERNS, str),
-    "op_range": lambda text: tuple(map(int, text.split(":"))),
-    "every": int,
-    "out": str,
-}
-
-
-class Settings(NamedTuple):
-    options: Options
-    every: int
-    #: A folder, "-" for standard error, or "" for the trainer's folder if there is one.
-    out: str
-
-
-def from_environment() -> Settings | None:
-    text = os.environ.get(VARIABLE, "").strip()
-    if text.lower() in ("", *_OFF):
-        return None
-    try:
-        words = [] if text.lower() in _ON else _words(text)
-        given = dict(map(_setting, words))
-        every, out = check_integer("every", given.pop("every", 1), 1), given.pop("out", "")
-        # The trainer replays a bad step itself.
-        return Settings(Options(**given, blame=False), every, out)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"In {VARIABLE}: {error}") from None
-
-
-def _words(text: str) -> list[str]:
-    words = shlex.shlex(text, posix=True)
-    # A backslash or a # belongs to the regular expression that it is in.
-    words.whitespace_split, words.escape, words.commenters = True, "", ""
-    return list(words)
-
-
-def _setting(word: str) -> tuple[str, Any]:
-    name, _, value = ("mode", "", word) if word in MODES else word.partition("=")
-    if name not in _PARSERS:
-        raise ValueError(
-            f"{word!r} is neither a mode ({', '.join(MODES)}) nor NAME=VALUE with one of the "
-            f"names {', '.join(_PARSERS)}."
-        )
-    try:
-        return name, _PARSERS[name](value)
-    except ValueError as error:
-        raise ValueError(f"cannot read {word!r}: {error}") from None
 
 
 class Session:
-    """Every process traces, and process 0 writes."""
+    """The tracing of one trainer. Every process traces, and process 0 writes.
 
-    def __init__(self, step: Callable[..., Any], settings: Settings, home: str | None) -> None:
-        self.traced, self._every = Traced(step, settings.options), settings.every
-        folder = settings.out or (home and remote.join(home, "trace"))
-        self._location = folder
-        self._mirror = Mirror(folder) if folder and settings.out != "-" else None
-        self._heat = Heat()
-        self._reported: object = None
-        self._events: Events | None = None
+    Args:
+        step: The trainer's step function.
+        settings: What to trace, how often, and where to write it.
+        home: The trainer's folder, if it has one. By default traces go to "trace" inside it, and
+            otherwise to standard error.
+
+    Attributes:
+        traced: `step`, instrumented so that it returns `(result, trace)`.
+    """
+
+    def __init__(self, step: Callable[..., PyTree], settings: Settings, home: str | None) -> None:
+        self.traced = TracedFunction(step, settings.options)
+        self._every = settings.every
+        self._folder = _output_folder(settings.out, home)
+        # Files are appended to in a local folder, which is mirrored if it stands for a remote one.
+        self._mirror = None if self._folder is None else Mirror(self._folder)
+        self._heat_map = HeatMap()
+        self._events: EventFile | None = None
+        self._reported_tensors: tuple[Tensor, ...] | None = None
 
     def untraced_after(self, step: int) -> int:
-        """How many steps come before the next traced one. The first is traced."""
+        """Returns how many steps come before the next traced one, once `step` steps are done.
+
+        The first step is traced.
+        """
         return -step % self._every
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        if self._mirror is None or jax.process_index():
+        """Keeps the output files open, and draws the heat map at the end, even after an error."""
+        if self._mirror is None or jax.process_index() != 0:
             yield
             return
-        folder = self._mirror.path
-        with self._mirror.kept(_LINES), contextlib.closing(Events(folder)) as self._events:
-            print(f"{VARIABLE} is set, so traces go to {self._location}.", file=sys.stderr)
+        local = self._mirror.path
+        with self._mirror.kept(TRACE_FILE), contextlib.closing(EventFile(local)) as events:
+            self._events = events
+            print(f"{VARIABLE} is set, so traces go to {self._folder}.", file=sys.stderr)
             try:
                 yield
             finally:
-                if not self._heat.is_empty:
-                    self._heat.draw(folder / "heat_map.svg")
+                if not self._heat_map.is_empty:
+                    self._heat_map.draw(local / "heat_map.svg")
 
     def write(self, trace: Trace, step: int) -> None:
-        if jax.process_index():
+        """Writes a trace out under the trainer's step number."""
+        if jax.process_index() != 0:
             return
         trace = dataclasses.replace(trace, step=step)
         if self._mirror is None or self._events is None:
             print(trace.table(), file=sys.stderr)
             return
-        folder = self._mirror.path
-        with naming(folder), (folder / _LINES).open("a") as lines:
+        local = self._mirror.path
+        with naming(local), (local / TRACE_FILE).open("a") as lines:
             print(trace.to_json(tensors=False), file=lines)
-            if trace.tensors is not self._reported:
-                (folder / "report.txt").write_text(trace.report() + "\n", "utf-8")
-                self._reported = trace.tensors
+            # The traces of one compiled program share their tuple of tensors.
+            if trace.tensors is not self._reported_tensors:
+                (local / "report.txt").write_text(trace.report() + "\n", "utf-8")
+                self._reported_tensors = trace.tensors
         self._events.add(trace)
-        self._heat.add(trace)
+        self._heat_map.add(trace)
+
+
+def _output_folder(out: str, home: str | None) -> remote.Location | None:
+    """Returns the folder that traces go to, or None for standard error."""
+    if out == "-":
+        return None
+    if out:
+        return out
+    return remote.join(home, "trace") if home else None
