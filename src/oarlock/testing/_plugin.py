@@ -1,37 +1,38 @@
-"""The hooks and fixtures. A test that asks for none of the fixtures is left alone."""
+"""The plugin's hooks and fixtures. This module is the `pytest11` entry point.
+
+A test that takes `backend` or `dtype` is parametrised through one hidden fixture, `_oarlock_case`,
+which sets JAX up for that case. The plugin is loaded in every project that has Oarlock installed.
+So it must leave alone any test that takes none of its fixtures, give way to a project's own
+fixtures and options of the same names, and import JAX only for a test that needs it.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import re
 import tempfile
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import pytest
 
-from oarlock._base.checks import suggest
+from oarlock._compat.pytest_internals import parametrised_names
 from oarlock.testing._backends import (
-    DTYPE_GROUPS,
     VIRTUAL_CPU,
-    WIDE_DTYPES,
+    X64_DTYPES,
     Backend,
     known_backends,
     request_virtual_devices,
 )
+from oarlock.testing._cases import MARKS, Case, cases_of
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _BACKENDS = pytest.StashKey[dict[str, Backend]]()
-_MARKS = (
-    "backends(*names): run on these backends only.",
-    "skip_backends(*names): do not run on these backends.",
-    "dtypes(*names): run with these dtypes only; also 'floating', 'integer' or 'complex'.",
-    "execution(*modes): run 'compiled', 'eager', or once each way.",
-)
-
-
-class _Case(NamedTuple):
-    backend: Backend
-    dtype: str | None
-    mode: str | None
+#: A run folder is named after its test, within the file system's limit.
+_MAX_FOLDER_PREFIX = 100
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,103 +51,68 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, None, None]:
+    """Adds the short option `--backend` after the project's own options, if that name is free."""
     yield
-    # Added last, and only if free: a project with a --backend of its own must keep working.
+    # A project's own --backend may refuse this value, which also shows that the name is taken.
     with contextlib.suppress(pytest.UsageError):
-        if parser.parse_known_and_unknown_args(["--backend=cpu"])[1]:
+        _, unknown = parser.parse_known_and_unknown_args(["--backend=cpu"])
+        if unknown:
             parser.getgroup("oarlock").addoption(
                 "--backend", metavar="NAME", dest="oarlock_backend", help="Short for the above."
             )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in _MARKS:
+    for line in MARKS:
         config.addinivalue_line("markers", line)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    if (name := session.config.getoption("oarlock_backend")) is None:
+    """Refuses a `--backend` that is unknown or has no hardware, rather than skip all its tests."""
+    name = session.config.getoption("oarlock_backend")
+    if name is None:
         return
-    known = _known(session.config)
+    known = _backends(session.config)
     if name not in known:
         raise pytest.UsageError(f"Unknown backend {name!r}. The backends are {', '.join(known)}.")
     if name == VIRTUAL_CPU:
         request_virtual_devices()
-    if (problem := _problem(known[name])) is not None:
+    problem = _why_unavailable(known[name])
+    if problem is not None:
         raise pytest.UsageError(problem)
 
 
-# Last, to see which names the project's own hooks have parametrised.
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrises a test by its cases. It runs last, to see what other hooks have parametrised."""
     if "_oarlock_case" not in metafunc.fixturenames:
         return
-    taken = {name for call in metafunc._calls for name in call.params}
-    asked = {n for n in ("backend", "dtype") if f"_oarlock_{n}" in metafunc.fixturenames} - taken
-    if not asked:
+    fixtures = {
+        name for name in ("backend", "dtype") if f"_oarlock_{name}" in metafunc.fixturenames
+    }
+    fixtures -= parametrised_names(metafunc)
+    if not fixtures:
         return
-    node, known = metafunc.definition, _known(metafunc.config)
-    enabled = _marked(node, "backends", known) or known
-    disabled = _marked(node, "skip_backends", known, inherit=True)
-    dtypes = {*DTYPE_GROUPS, *(name for backend in known.values() for name in backend.dtypes)}
-    narrowed = {n for m in _marked(node, "dtypes", dtypes) for n in DTYPE_GROUPS.get(m, [m])}
-    modes: list[Any] = _marked(node, "execution", ("compiled", "eager")) or [None]
-
-    cases = []
-    for backend in (known[name] for name in enabled if name not in disabled):
-        if backend.name == VIRTUAL_CPU:
-            request_virtual_devices()
-        supported = [name for name in backend.dtypes if not narrowed or name in narrowed]
-        for dtype in supported if "dtype" in asked else [None]:
-            for mode in modes:
-                label = "-".join(filter(None, (backend.name, dtype, mode)))
-                case = _Case(backend, dtype, mode)
-                cases.append(pytest.param(case, id=label, marks=backend.marks))
-    metafunc.parametrize("_oarlock_case", cases, indirect=True)
+    cases = cases_of(metafunc.definition, _backends(metafunc.config), "dtype" in fixtures)
+    if any(case.backend.name == VIRTUAL_CPU for case in cases):
+        # This must happen before any test starts JAX.
+        request_virtual_devices()
+    params = [pytest.param(case, id=case.label, marks=case.backend.marks) for case in cases]
+    metafunc.parametrize("_oarlock_case", params, indirect=True)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if (name := config.getoption("oarlock_backend")) is None:
+    """With `--backend`, deselects every test that is not a case of that backend."""
+    name = config.getoption("oarlock_backend")
+    if name is None:
         return
 
     def is_selected(item: pytest.Item) -> bool:
         case = item.callspec.params.get("_oarlock_case") if hasattr(item, "callspec") else None
-        return isinstance(case, _Case) and case.backend.name == name
+        return isinstance(case, Case) and case.backend.name == name
 
     config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
     items[:] = filter(is_selected, items)
-
-
-@pytest.fixture
-def _oarlock_case(request: pytest.FixtureRequest) -> Iterator[_Case]:
-    import jax
-
-    if not hasattr(request, "param"):
-        pytest.fail("Name `backend` or `dtype` as an argument: they parametrise the test.", False)
-    case: _Case = request.param
-    if (problem := _problem(case.backend)) is not None:
-        pytest.skip(problem)
-    with contextlib.ExitStack() as scope:
-        scope.enter_context(jax.default_device(case.backend.device))
-        if case.dtype in WIDE_DTYPES:
-            scope.enter_context(jax.enable_x64(True))
-        if case.mode is not None:
-            scope.enter_context(jax.disable_jit(case.mode == "eager"))
-        yield case
-
-
-# A project may have its own `backend` or `dtype`. These two are requested only through ours, so
-# their presence tells pytest_generate_tests which ones a test really uses.
-@pytest.fixture
-def _oarlock_backend(_oarlock_case: _Case) -> Backend:
-    return _oarlock_case.backend
-
-
-@pytest.fixture
-def _oarlock_dtype(_oarlock_case: _Case) -> Any:
-    import jax.numpy as jnp
-
-    return jnp.dtype(_oarlock_case.dtype)
 
 
 @pytest.fixture
@@ -156,52 +122,70 @@ def backend(_oarlock_backend: Backend) -> Backend:
 
 
 @pytest.fixture
-def dtype(_oarlock_dtype: Any) -> Any:
+def dtype(_oarlock_dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
     """Runs the test once for each backend and each NumPy dtype that it supports."""
     return _oarlock_dtype
 
 
 @pytest.fixture
 def run_folder(request: pytest.FixtureRequest) -> Path:
-    """A new, empty folder: under --run-folder-base, or else temporary."""
+    """A new, empty folder. It is temporary, unless `--run-folder-base` says where to keep it."""
     base = request.config.getoption("run_folder_base")
     if base is None:
         parent = request.getfixturevalue("tmp_path")
     else:
         parent = request.config.invocation_params.dir / base
         parent.mkdir(parents=True, exist_ok=True)
-    prefix = re.sub(r"\W+", "-", request.node.name, flags=re.ASCII)[:100].rstrip("-") + "-"
+    name = re.sub(r"\W+", "-", request.node.name, flags=re.ASCII)
+    prefix = name[:_MAX_FOLDER_PREFIX].rstrip("-") + "-"
     return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
 
 
-def _known(config: pytest.Config) -> dict[str, Backend]:
+# A project may have its own `backend` or `dtype` fixture. The next two are requested only through
+# ours, so their presence tells `pytest_generate_tests` which of ours a test really uses.
+@pytest.fixture
+def _oarlock_backend(_oarlock_case: Case) -> Backend:
+    return _oarlock_case.backend
+
+
+@pytest.fixture
+def _oarlock_dtype(_oarlock_case: Case) -> np.dtype[np.generic]:
+    import jax.numpy as jnp
+
+    return jnp.dtype(_oarlock_case.dtype)
+
+
+@pytest.fixture
+def _oarlock_case(request: pytest.FixtureRequest) -> Iterator[Case]:
+    """Sets JAX's default device, 64-bit mode and jit for the test's case, or skips the test."""
+    import jax
+
+    if not hasattr(request, "param"):
+        message = "Name `backend` or `dtype` as an argument: they parametrise the test."
+        pytest.fail(message, pytrace=False)
+    case: Case = request.param
+    problem = _why_unavailable(case.backend)
+    if problem is not None:
+        pytest.skip(problem)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_device(case.backend.device))
+        if case.dtype in X64_DTYPES:
+            stack.enter_context(jax.enable_x64(True))
+        if case.mode is not None:
+            stack.enter_context(jax.disable_jit(case.mode == "eager"))
+        yield case
+
+
+def _backends(config: pytest.Config) -> dict[str, Backend]:
+    """Returns the known backends. Their entry points are loaded when first needed."""
     if _BACKENDS not in config.stash:
         config.stash[_BACKENDS] = known_backends()
     return config.stash[_BACKENDS]
 
 
-def _problem(backend: Backend) -> str | None:
+def _why_unavailable(backend: Backend) -> str | None:
     try:
-        backend.devices  # noqa: B018
+        _ = backend.devices
     except RuntimeError as error:
         return f"Backend {backend.name!r} is not available: {error}."
     return None
-
-
-def _marked(
-    node: pytest.Item, mark: str, known: Collection[str], inherit: bool = False
-) -> list[str]:
-    """The names in the closest such mark, or with `inherit` in the class's and module's too."""
-    marks = list(node.iter_markers(mark))[: None if inherit else 1]
-    names = []
-    for value in (value for found in marks for value in found.args):
-        # Dtypes may be given as np.float32 or np.dtype("float32").
-        name = getattr(value, "__name__", str(value))
-        if name not in known:
-            pytest.fail(
-                f"{node.nodeid}: unknown name {name!r} in @pytest.mark.{mark}. "
-                + suggest(name, sorted(known)),
-                pytrace=False,
-            )
-        names.append(name)
-    return list(dict.fromkeys(names))
