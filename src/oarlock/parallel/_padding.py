@@ -1,18 +1,28 @@
-"""Evens out the shapes of replicas' inputs."""
+"""Pads arrays to one shape, since all replicas run one program and so need equal shapes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike, NDArray
+
+from oarlock._base.types import HostArray
 
 
 class Padded(NamedTuple):
-    """An array with zeros at the end of its axes, and its true `sizes`, one for each axis."""
+    """An array with zeros added at the end of its axes, and its true shape. `pad` makes these.
 
-    values: Any
-    sizes: Any
+    It is a pytree, so it can be passed to a compiled function.
+
+    Attributes:
+        values: The padded array.
+        sizes: The true size of each axis, as int32 of shape [values.ndim].
+    """
+
+    values: HostArray | Array
+    sizes: NDArray[np.int32] | Array
 
     @property
     def mask(self) -> Array:
@@ -23,39 +33,81 @@ class Padded(NamedTuple):
             mask &= lax.broadcasted_iota(jnp.int32, shape, axis) < self.sizes[axis]
         return mask
 
-    def sum(self, axis: Any = None) -> Array:
+    def sum(self, axis: int | Sequence[int] | None = None) -> Array:
+        """Returns the sum of the real elements.
+
+        Args:
+            axis: The axis or axes to reduce, or None for all.
+        """
         return jnp.sum(self.values, axis, where=self.mask)
 
-    def mean(self, axis: Any = None) -> Array:
-        """Over the real elements, and 0 where there are none."""
+    def mean(self, axis: int | Sequence[int] | None = None) -> Array:
+        """Returns the mean of the real elements, and 0 where there are none.
+
+        Args:
+            axis: The axis or axes to reduce, or None for all.
+        """
         return self.sum(axis) / jnp.maximum(self.mask.sum(axis), 1)
 
 
 def pad(
-    arrays: Sequence[Any],
+    arrays: Sequence[ArrayLike],
     maximum_shape: Sequence[int | None] | None = None,
     *,
     power_of_two: bool = False,
 ) -> list[Padded]:
-    """Bring arrays of one rank to one shape.
+    """Brings arrays to one shape on the host, by adding zeros at the end of their axes.
 
-    An axis without a maximum takes its largest size. With `power_of_two`, one whose sizes differ
-    is rounded up, so that few shapes are compiled.
+    Args:
+        arrays: One or more arrays of the same rank.
+        maximum_shape: The size to pad each axis to. An axis that has None here, or every axis if
+            this is None, is padded to its largest size among the arrays.
+        power_of_two: Whether to round that largest size up to a power of two, along the axes in
+            which the arrays differ. Few shapes are then compiled.
+
+    Returns:
+        A `Padded` for each array.
+
+    Raises:
+        ValueError: If there are no arrays, their ranks differ, or one is over `maximum_shape`.
+
+    Example:
+        >>> import oarlock as ol
+        >>> short, long = ol.parallel.pad([[6.0], [1.0, 2.0, 3.0]], power_of_two=True)
+        >>> short.values.tolist(), long.values.tolist()
+        ([6.0, 0.0, 0.0, 0.0], [1.0, 2.0, 3.0, 0.0])
+        >>> float(long.mean())
+        2.0
     """
-    arrays = [np.asarray(array) for array in arrays]
-    shapes = [array.shape for array in arrays]
-    ranks = {len(shape) for shape in (*shapes, *([] if maximum_shape is None else [maximum_shape]))}
-    if not arrays or len(ranks) > 1:
-        raise ValueError(f"pad needs arrays of one rank, got {shapes} and maximum {maximum_shape}.")
-    target = []
-    for axis, sizes in enumerate(zip(*shapes, strict=True)):
-        size, limit = max(sizes), None if maximum_shape is None else maximum_shape[axis]
-        if limit is not None and size > limit:
-            raise ValueError(f"Axis {axis} has size {size}, over its maximum of {limit}.")
-        if power_of_two and min(sizes) < size:
-            size = 1 << (size - 1).bit_length()
-        target.append(size if limit is None else limit)
-    padded = [Padded(np.zeros(target, x.dtype), np.array(x.shape, np.int32)) for x in arrays]
-    for array, (values, _) in zip(arrays, padded, strict=True):
-        values[tuple(map(slice, array.shape))] = array
+    host_arrays = [np.asarray(array) for array in arrays]
+    shape = _common_shape([array.shape for array in host_arrays], maximum_shape, power_of_two)
+    padded = []
+    for array in host_arrays:
+        values = np.zeros(shape, array.dtype)
+        values[tuple(slice(size) for size in array.shape)] = array
+        padded.append(Padded(values, np.array(array.shape, np.int32)))
     return padded
+
+
+def _common_shape(
+    shapes: list[tuple[int, ...]], maximum_shape: Sequence[int | None] | None, power_of_two: bool
+) -> list[int]:
+    ranks = {len(shape) for shape in shapes}
+    if maximum_shape is not None:
+        ranks.add(len(maximum_shape))
+    if not shapes or len(ranks) > 1:
+        raise ValueError(f"pad needs arrays of one rank, got {shapes} and maximum {maximum_shape}.")
+
+    common = []
+    for axis, sizes in enumerate(zip(*shapes, strict=True)):
+        largest = max(sizes)
+        limit = None if maximum_shape is None else maximum_shape[axis]
+        if limit is not None:
+            if largest > limit:
+                raise ValueError(f"Axis {axis} has size {largest}, over its maximum of {limit}.")
+            common.append(limit)
+        elif power_of_two and min(sizes) < largest:
+            common.append(1 << (largest - 1).bit_length())
+        else:
+            common.append(largest)
+    return common
