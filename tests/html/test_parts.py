@@ -18,7 +18,7 @@ def test_text_and_attributes_are_escaped():
 
 def test_data_cannot_end_its_script():
     value = ["</script><!--"]
-    inner = re.fullmatch("<script[^>]*>([^<]*)</script>", elements.data(value).markup)
+    inner = re.fullmatch("<script[^>]*>([^<]*)</script>", elements.json_script(value).markup)
     assert json.loads(inner[1]) == value
 
 

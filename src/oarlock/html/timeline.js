@@ -1,99 +1,151 @@
+// Draws the timelines that timeline.py writes, and lets the reader zoom, pan and search them.
+// Times are in microseconds, and sizes in CSS pixels.
 
-for (const box of document.querySelectorAll(".timeline")) {
-  const LANE = 16, GAP = 5, HEADING = 24, RULER = 24, TALLEST = 520;
-  const { rows, kinds, focus } = JSON.parse(box.querySelector("script").textContent);
-  const [canvas, scroller, tip, search] =
-    ["canvas", ".scroll", ".tip", "input"].map((selector) => box.querySelector(selector));
-  const pen = canvas.getContext("2d");
+const LANE_HEIGHT = 16;
+const ROW_GAP = 5;
+const HEADING_HEIGHT = 24;
+const RULER_HEIGHT = 24;
+const MAX_CANVAS_HEIGHT = 520;
+const MAX_LABEL_WIDTH = 190;
+const MIN_TICK_SPACING = 120;
+const CHARACTER_WIDTH = 6.7;
+const TEXT_BASELINE = 11.5;
+// It is readable on every span's color, on a light page and on a dark one.
+const SPAN_TEXT_COLOR = "#10141a";
 
-  let height = RULER, first = Infinity, last = -Infinity, group;
+// Shows enough digits to tell apart two times that are `step` apart.
+function formatTime(time, step = time / 100) {
+  const size = Math.max(Math.abs(time), step);
+  const [unit, name] = [[1e6, "s"], [1e3, "ms"]].find(([least]) => size >= least) ?? [1, "µs"];
+  const digits = step ? Math.min(Math.max(-Math.floor(Math.log10(step / unit)), 0), 9) : 0;
+  return `${(time / unit).toFixed(digits)} ${name}`;
+}
+
+// Gives each row its place. Returns the height of all rows, and their first and last moments.
+function layOut(rows) {
+  let height = RULER_HEIGHT;
+  let first = Infinity;
+  let last = -Infinity;
+  let group;
   for (const row of rows) {
     row.opensGroup = row.group !== group;
     group = row.group;
-    row.top = height + (row.opensGroup ? HEADING : 0);
-    row.lanes = row.lane.reduce((a, b) => Math.max(a, b)) + 1;
-    height = row.top + row.lanes * LANE + GAP;
+    row.top = height + (row.opensGroup ? HEADING_HEIGHT : 0);
+    row.laneCount = row.lane.reduce((a, b) => Math.max(a, b)) + 1;
+    row.height = row.laneCount * LANE_HEIGHT;
+    height = row.top + row.height + ROW_GAP;
     first = Math.min(first, row.start[0]);
     row.start.forEach((start, i) => { last = Math.max(last, start + row.duration[i]); });
   }
-  last = Math.max(last, first + 1);
-  // The canvas stays in view while its parent scrolls, as a browser limits a canvas's height.
+  return { height, first, last: Math.max(last, first + 1) };
+}
+
+for (const box of document.querySelectorAll(".timeline")) {
+  const data = JSON.parse(box.querySelector("script").textContent);
+  const rows = data.rows;
+  const kinds = data.kinds.map(([name, detail, color]) => ({ name, detail, color }));
+  const canvas = box.querySelector("canvas");
+  const scroller = box.querySelector(".scroll");
+  const tip = box.querySelector(".tip");
+  const search = box.querySelector("input");
+  const context = canvas.getContext("2d");
+
+  const { height, first, last } = layOut(rows);
+  // A browser limits a canvas's height, so the canvas stays in view while its parent scrolls.
   canvas.parentElement.style.height = `${height}px`;
-  canvas.style.height = `${Math.min(height, TALLEST)}px`;
+  canvas.style.height = `${Math.min(height, MAX_CANVAS_HEIGHT)}px`;
 
-  let [from, to] = focus ?? [first, last];
-  const left = () => Math.min(190, canvas.clientWidth / 3);
-  const scale = () => (canvas.clientWidth - left()) / (to - from);
-  const timeAt = (x) => from + (x - left()) / scale();
+  // The interval that is in view.
+  let [from, to] = data.focus ?? [first, last];
+  const labelWidth = () => Math.min(MAX_LABEL_WIDTH, canvas.clientWidth / 3);
+  const pixelsPerUs = () => (canvas.clientWidth - labelWidth()) / (to - from);
+  const timeAt = (x) => from + (x - labelWidth()) / pixelsPerUs();
+  const xAt = (time) => labelWidth() + (time - from) * pixelsPerUs();
 
-  function formatTime(us, step = us / 100) {
-    const size = Math.max(Math.abs(us), step);
-    const [unit, name] = size >= 1e6 ? [1e6, "s"] : size >= 1e3 ? [1e3, "ms"] : [1, "µs"];
-    const digits = step ? Math.min(Math.max(-Math.floor(Math.log10(step / unit)), 0), 9) : 0;
-    return `${(us / unit).toFixed(digits)} ${name}`;
-  }
-
+  // Writes as much of the text as fits into `room`.
   function write(text, x, y, room, color) {
-    const fits = Math.floor(room / 6.7);
-    pen.fillStyle = color;
-    if (fits > 2) pen.fillText(text.length > fits ? `${text.slice(0, fits - 1)}…` : text, x, y);
+    const fitting = Math.floor(room / CHARACTER_WIDTH);
+    if (fitting <= 2) return;
+    context.fillStyle = color;
+    context.fillText(text.length > fitting ? `${text.slice(0, fitting - 1)}…` : text, x, y);
   }
 
-  function drawSpans(row, top, colors, isWanted) {
-    const [edge, width, perUs] = [left(), canvas.clientWidth, scale()];
-    const painted = new Array(row.lanes).fill(0);
+  // `colors` and `matchesSearch` have an entry for each kind.
+  function drawSpans(row, top, colors, matchesSearch) {
+    // Reading the canvas's width is slow, so it is done once and not for each span.
+    const left = labelWidth();
+    const right = canvas.clientWidth;
+    const scale = pixelsPerUs();
+    const paintedUntil = new Array(row.laneCount).fill(0);
     for (let i = 0; i < row.start.length && row.start[i] < to; i++) {
-      const [kind, lane, end] = [row.kind[i], row.lane[i], row.start[i] + row.duration[i]];
+      const end = row.start[i] + row.duration[i];
       if (end < from) continue;
-      const x = Math.max(edge + (row.start[i] - from) * perUs, edge);
-      const size = Math.min(edge + (end - from) * perUs, width) - x;
-      // Thousands may fall on one pixel.
-      if (x + size < painted[lane] && !(search.value && isWanted[kind])) continue;
-      painted[lane] = x + Math.max(size, 1);
-      pen.globalAlpha = isWanted[kind] ? 1 : 0.15;
-      pen.fillStyle = colors[kind];
-      pen.fillRect(x, top + lane * LANE, Math.max(size - (size > 3), 1), LANE - 1);
-      write(kinds[kind][0], x + 3, top + lane * LANE + 11.5, size - 5, "#10141a");
+      const kind = row.kind[i];
+      const lane = row.lane[i];
+      const x = Math.max(left + (row.start[i] - from) * scale, left);
+      const width = Math.min(left + (end - from) * scale, right) - x;
+      // Thousands of spans may fall on one pixel. Only those that are searched for paint it again.
+      if (x + width < paintedUntil[lane] && !(search.value && matchesSearch[kind])) continue;
+      paintedUntil[lane] = x + Math.max(width, 1);
+      const y = top + lane * LANE_HEIGHT;
+      const gap = width > 3 ? 1 : 0;
+      context.globalAlpha = matchesSearch[kind] ? 1 : 0.15;
+      context.fillStyle = colors[kind];
+      context.fillRect(x, y, Math.max(width - gap, 1), LANE_HEIGHT - 1);
+      write(kinds[kind].name, x + 3, y + TEXT_BASELINE, width - 5, SPAN_TEXT_COLOR);
     }
-    pen.globalAlpha = 1;
+    context.globalAlpha = 1;
+  }
+
+  function drawRows(themeColor) {
+    const wanted = search.value.toLowerCase();
+    const matchesSearch = kinds.map(({ name, detail }) =>
+      `${name} ${detail}`.toLowerCase().includes(wanted));
+    const palette = [];
+    const colors = kinds.map(({ color }) => (palette[color] ??= themeColor(`c${color}`)));
+    for (const row of rows) {
+      const top = row.top - scroller.scrollTop;
+      if (top - HEADING_HEIGHT > canvas.clientHeight || top + row.height < 0) continue;
+      if (row.opensGroup) {
+        context.fillStyle = themeColor("shade");
+        context.fillRect(0, top - HEADING_HEIGHT, canvas.clientWidth, HEADING_HEIGHT - 4);
+        write(row.group, 8, top - 10, canvas.clientWidth, themeColor("ink"));
+      }
+      write(row.name, 16, top + TEXT_BASELINE, labelWidth() - 20, themeColor("faint"));
+      drawSpans(row, top, colors, matchesSearch);
+    }
+  }
+
+  // The ticks in view, which are multiples of 1, 2 or 5 times a power of ten.
+  function rulerTicks() {
+    const leastStep = MIN_TICK_SPACING / pixelsPerUs();
+    const unit = 10 ** Math.floor(Math.log10(leastStep));
+    const step = unit * [1, 2, 5, 10].find((factor) => unit * factor >= leastStep);
+    const ticks = [];
+    for (let n = Math.ceil(from / step); n * step < to; n++) ticks.push(n * step);
+    return { ticks, step };
   }
 
   function draw() {
-    const [width, visible, ratio] = [canvas.clientWidth, canvas.clientHeight, devicePixelRatio];
     const style = getComputedStyle(box);
-    const color = (name) => style.getPropertyValue(`--${name}`);
-    [canvas.width, canvas.height] = [width * ratio, visible * ratio];
-    pen.scale(ratio, ratio);
-    pen.font = `11px ${color("mono")}`;
+    const themeColor = (name) => style.getPropertyValue(`--${name}`);
+    // Setting the size also clears the canvas.
+    canvas.width = canvas.clientWidth * devicePixelRatio;
+    canvas.height = canvas.clientHeight * devicePixelRatio;
+    context.scale(devicePixelRatio, devicePixelRatio);
+    context.font = `11px ${style.getPropertyValue("--mono")}`;
 
-    const least = 120 / scale(), unit = 10 ** Math.floor(Math.log10(least));
-    const step = unit * [1, 2, 5, 10].find((n) => unit * n >= least);
-    const ticks = [];
-    for (let n = Math.ceil(from / step); n * step < to; n++) ticks.push(n * step);
-    pen.fillStyle = color("rule");
-    for (const tick of ticks) pen.fillRect(left() + (tick - from) * scale(), 0, 1, visible);
-
-    const wanted = search.value.toLowerCase();
-    const isWanted = kinds.map(([name, detail]) => `${name} ${detail}`.toLowerCase().includes(wanted));
-    const palette = [];
-    const colors = kinds.map((kind) => (palette[kind[2]] ??= color(`c${kind[2]}`)));
-    for (const row of rows) {
-      const top = row.top - scroller.scrollTop;
-      if (top - HEADING > visible || top + row.lanes * LANE < 0) continue;
-      if (row.opensGroup) {
-        pen.fillStyle = color("shade");
-        pen.fillRect(0, top - HEADING, width, HEADING - 4);
-        write(row.group, 8, top - 10, width, color("ink"));
-      }
-      write(row.name, 16, top + 11.5, left() - 20, color("faint"));
-      drawSpans(row, top, colors, isWanted);
-    }
-
-    pen.fillStyle = color("paper");
-    pen.fillRect(0, 0, width, RULER);
+    const { ticks, step } = rulerTicks();
+    context.fillStyle = themeColor("rule");
+    for (const tick of ticks) context.fillRect(xAt(tick), 0, 1, canvas.clientHeight);
+    drawRows(themeColor);
+    // The ruler comes last, so that it covers the rows that have scrolled under it.
+    context.fillStyle = themeColor("paper");
+    context.fillRect(0, 0, canvas.clientWidth, RULER_HEIGHT);
     for (const tick of ticks) {
-      write(formatTime(tick, step), left() + (tick - from) * scale(), 16, 120, color("faint"));
+      write(formatTime(tick, step), xAt(tick), 16, MIN_TICK_SPACING, themeColor("faint"));
     }
+    // Tests read the interval from here.
     Object.assign(canvas.dataset, { from, to });
   }
 
@@ -104,6 +156,7 @@ for (const box of document.querySelectorAll(".timeline")) {
     draw();
   }
 
+  // Multiplies the length in view by `factor`, and keeps the time `around` in its place.
   function zoom(factor, around = (from + to) / 2) {
     const length = Math.min(Math.max((to - from) * factor, 0.1), last - first);
     show(around - ((around - from) * length) / (to - from), length);
@@ -111,43 +164,56 @@ for (const box of document.querySelectorAll(".timeline")) {
 
   const pan = (share) => show(from + share * (to - from), to - from);
 
-  function describe({ offsetX, offsetY, clientX, clientY }) {
-    const y = offsetY + scroller.scrollTop, time = timeAt(offsetX);
-    const row = rows.find((each) => y >= each.top && y < each.top + each.lanes * LANE);
-    const find = (slack) => row.start.findIndex((start, i) =>
-      row.lane[i] === Math.floor((y - row.top) / LANE) &&
-      start - slack <= time && time <= start + row.duration[i] + slack);
-    const i = row && offsetX > left() && offsetY > RULER
-      ? [find(0), find(2 / scale())].find((found) => found >= 0)
-      : undefined;
-    tip.hidden = i === undefined;
+  // The row and the index of the span at a point of the canvas, or undefined if there is none.
+  function spanAt(x, canvasY) {
+    const y = canvasY + scroller.scrollTop;
+    const row = rows.find((each) => y >= each.top && y < each.top + each.height);
+    if (!row || x <= labelWidth() || canvasY <= RULER_HEIGHT) return undefined;
+    const lane = Math.floor((y - row.top) / LANE_HEIGHT);
+    const time = timeAt(x);
+    // A span that is too thin to hit is found from two pixels away.
+    for (const slack of [0, 2 / pixelsPerUs()]) {
+      const index = row.start.findIndex((start, i) =>
+        row.lane[i] === lane && start - slack <= time && time <= start + row.duration[i] + slack);
+      if (index >= 0) return { row, index };
+    }
+    return undefined;
+  }
+
+  function showTip({ offsetX, offsetY, clientX, clientY }) {
+    const span = spanAt(offsetX, offsetY);
+    tip.hidden = span === undefined;
     if (tip.hidden) return;
-    const [name, detail] = kinds[row.kind[i]];
-    tip.textContent = `${name}\n${formatTime(row.duration[i])}\n${detail}`;
+    const { name, detail } = kinds[span.row.kind[span.index]];
+    tip.textContent = `${name}\n${formatTime(span.row.duration[span.index])}\n${detail}`;
     tip.style.left = `${Math.max(Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
     tip.style.top = `${Math.min(clientY + 14, innerHeight - tip.offsetHeight)}px`;
   }
 
-  const actions = {
-    in: () => zoom(0.5), out: () => zoom(2), all: () => zoom(Infinity),
-    w: () => zoom(0.7), s: () => zoom(1 / 0.7), a: () => pan(-0.15), d: () => pan(0.15),
+  const buttonActions = { in: () => zoom(0.5), out: () => zoom(2), all: () => zoom(Infinity) };
+  const keyActions = {
+    w: () => zoom(0.7),
+    s: () => zoom(1 / 0.7),
+    a: () => pan(-0.15),
+    d: () => pan(0.15),
   };
   for (const button of box.querySelectorAll("button")) {
-    button.addEventListener("click", actions[button.dataset.zoom]);
+    button.addEventListener("click", buttonActions[button.dataset.zoom]);
   }
   canvas.addEventListener("keydown", (event) => {
-    if (!event.ctrlKey && !event.metaKey) actions[event.key]?.();
+    if (!event.ctrlKey && !event.metaKey) keyActions[event.key]?.();
   });
   canvas.addEventListener("dblclick", (event) => zoom(0.25, timeAt(event.offsetX)));
   canvas.addEventListener("wheel", (event) => {
+    // The wheel alone scrolls the page.
     if (!event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     zoom(Math.exp(event.deltaY / 300), timeAt(event.offsetX));
   }, { passive: false });
   canvas.addEventListener("pointerdown", (event) => canvas.setPointerCapture(event.pointerId));
   canvas.addEventListener("pointermove", (event) => {
-    if (event.buttons) show(from - event.movementX / scale(), to - from);
-    else describe(event);
+    if (event.buttons) show(from - event.movementX / pixelsPerUs(), to - from);
+    else showTip(event);
   });
   canvas.addEventListener("pointerleave", () => { tip.hidden = true; });
   scroller.addEventListener("scroll", draw);
