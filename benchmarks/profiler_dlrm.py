@@ -16,7 +16,7 @@ import numpy as np
 from models import dlrm
 
 import oarlock as ol
-from oarlock.profiler._profile import load
+from oarlock.profiler.formats.files import load
 
 
 def with_slow_line(model):

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import oarlock as ol
-from oarlock.profiler._wire import messages
+from oarlock.profiler.formats.protos import messages
 
 
 def our_table(path):

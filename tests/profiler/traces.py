@@ -3,7 +3,7 @@
 import json
 
 from oarlock.cli import main
-from oarlock.profiler._wire import messages
+from oarlock.profiler.formats.protos import messages
 
 
 def event(name, start, duration, /, **stats):
@@ -87,3 +87,27 @@ def assert_nested(path):
             assert all(end <= outer for outer in ends), each
             open_until[each["tid"]] = [*ends, end]
     assert open_until
+
+
+LOOKUP = "jit(f)/lookup_item/jit(lookup)/gather:"
+
+
+#: Two marked steps on a TPU. The second stands for four, and waits for the compiler.
+STEPS = on_tpu(
+    op("gather.1", 10, 10, tf_op=LOOKUP),
+    op("while.1", 20, 50),
+    op("dot.1", 22, 30, tf_op="jit(f)/jvp(mlp)/dot_general:", source="m.py:3", flops=9 * 10**9),
+    op("all-reduce.1", 55, 10, tf_op="jit(f)/update_params/psum:"),
+    op("dot.1", 140, 40, tf_op="jit(f)/jvp(mlp)/dot_general:", source="m.py:3", flops=9 * 10**9),
+    host=[
+        event("train", 0, 90, step_num=7),
+        event("input wait", 0, 15),
+        event("train", 100, 100, step_num=8),
+        event("backend_compile_and_load", 105, 25),
+        event("steps", 190, 1, count=4),
+    ],
+)
+
+
+def self_times(rows):
+    return {row.name: row.self_time_us for row in rows}

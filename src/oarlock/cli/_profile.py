@@ -1,4 +1,8 @@
-"""`oarlock profile`."""
+"""The subcommands of `oarlock profile`: flags and display around `oarlock.profiler`.
+
+Each imports the profiler only when it runs, so that `oarlock --help` stays quick. Their docstrings
+are their help.
+"""
 
 import contextlib
 import json
@@ -18,7 +22,7 @@ app = typer.Typer(
     help="Capture profiles, and see where the time went.",
 )
 
-_PROFILE = "An .xplane.pb file, a Chrome trace, or a folder, for its latest capture."
+_PROFILE_HELP = "An .xplane.pb file, a Chrome trace, or a folder, for its latest capture."
 _Workers = Annotated[
     list[str], typer.Argument(metavar="HOST:PORT...", help="Each worker's profile server.")
 ]
@@ -36,9 +40,11 @@ def _capture(
     as_json: Json = False,
 ) -> None:
     """Profile a running job. Ctrl-C ends the capture early, and keeps it."""
-    from oarlock.profiler._client import capture_to
+    from oarlock.profiler.capturing.client import fetch_capture
 
-    path = capture_to(workers, out, duration, attempts, python, note)
+    (path,), warnings = fetch_capture(workers, out, duration, attempts, python)
+    for warning in warnings:
+        note(warning)
     if as_json:
         print(json.dumps({"path": path}))
     else:
@@ -58,9 +64,11 @@ def _start(workers: _Workers) -> None:
 @app.command("snapshot", cls=Command)
 def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None:
     """Fetch what a job has kept since `start` or the last snapshot."""
-    from oarlock.profiler._snapshots import snapshot_to
+    from oarlock.profiler.capturing.snapshots import fetch_snapshot
 
-    paths = snapshot_to(workers, out, note)
+    paths, warnings = fetch_snapshot(workers, out)
+    for warning in warnings:
+        note(warning)
     if as_json:
         print(json.dumps({"paths": paths}))
         return
@@ -84,7 +92,7 @@ def _monitor(
     samples: Annotated[int, typer.Option(help="How many to take.")] = 100,
 ) -> None:
     """Show a running job's step time, input wait and idle time."""
-    from oarlock.profiler._client import monitor
+    from oarlock.profiler.capturing.client import monitor
 
     with contextlib.suppress(KeyboardInterrupt):
         for line in monitor(workers, duration, samples):
@@ -93,7 +101,7 @@ def _monitor(
 
 @app.command("report", cls=Command)
 def _report(
-    path: Annotated[str, typer.Argument(help=_PROFILE)],
+    path: Annotated[str, typer.Argument(help=_PROFILE_HELP)],
     by: Annotated[
         list[str] | None,
         typer.Option(help="A table to show: op, line, framework, category or program."),
@@ -109,22 +117,25 @@ def _report(
     as_json: Json = False,
 ) -> None:
     """Say where the time went, by operation and by source line."""
-    from oarlock.profiler import _text, read
+    from oarlock.profiler import read
+    from oarlock.profiler.render.text import VIEWS, profile_report
 
     check_integer("--top", top, 1)
     for view in by or ():
-        check_choice("--by", view, _text.VIEWS)
+        check_choice("--by", view, VIEWS)
     profile = read(path, hardware)
-    for file, write in (html, profile.write_html), (chrome_trace, profile.write_chrome_trace):
-        if file is not None:
-            write(file)
-            note(f"Wrote {file}.")
-    print(json.dumps(profile.to_dict()) if as_json else _text.report(profile, by, top))
+    if html is not None:
+        profile.write_html(html)
+        note(f"Wrote {html}.")
+    if chrome_trace is not None:
+        profile.write_chrome_trace(chrome_trace)
+        note(f"Wrote {chrome_trace}.")
+    print(json.dumps(profile.to_dict()) if as_json else profile_report(profile, by, top))
 
 
 @app.command("diff", cls=Command)
 def _diff(
-    before: Annotated[str, typer.Argument(help=_PROFILE)],
+    before: Annotated[str, typer.Argument(help=_PROFILE_HELP)],
     after: Annotated[str, typer.Argument(help="Another.")],
     top: _Top = 10,
     as_json: Json = False,
@@ -134,7 +145,7 @@ def _diff(
 
     check_integer("--top", top, 1)
     changes = diff(before, after)
-    print(json.dumps(changes.to_dict()) if as_json else changes._text(top))
+    print(json.dumps(changes.to_dict()) if as_json else changes.to_text(top))
 
 
 @app.command("serve", cls=Command)
@@ -148,7 +159,7 @@ def _serve(
     ] = None,
 ) -> None:
     """Serve a folder's captures over gRPC. It runs tensorflow.ProfileAnalysis until Ctrl-C."""
-    from oarlock.profiler._analysis import AnalysisServer
+    from oarlock.profiler.capturing.analysis_server import AnalysisServer
 
     with AnalysisServer(address, folder, worker or []) as server:
         print(printable(f"Serving {folder} at {server.address}."), flush=True)
@@ -157,5 +168,6 @@ def _serve(
 
 
 def _announce(path: str) -> None:
+    """Says where a capture is, and gives the command that reads it."""
     print(f"Wrote {printable(path)}. To see where the time went:")
     print(f"  {printable(shlex.join(['oarlock', 'profile', 'report', path]))}")

@@ -1,47 +1,18 @@
-"""Captures profiles of running jobs, and says where the time went."""
+"""Captures profiles of JAX programs, and says where the time went.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+`record` profiles a block of code in this process. `capture` and `snapshot` fetch a profile from a
+job that has called `start_server`. `read` analyses a profile, and `diff` compares two.
 
-if TYPE_CHECKING:
-    from oarlock.profiler._client import capture
-    from oarlock.profiler._diff import diff
-    from oarlock.profiler._profile import Profile, read
-    from oarlock.profiler._snapshots import snapshot, start_continuous, stop_continuous
-    from oarlock.profiler.recording import record
-    from oarlock.profiler.server import start_server
+Each folder has one job, and imports only those above it in this list:
 
-__all__ = [
-    "Profile",
-    "capture",
-    "diff",
-    "read",
-    "record",
-    "snapshot",
-    "start_continuous",
-    "start_server",
-    "stop_continuous",
-]
+- `formats` reads XLA's and Chrome's files into one kind of trace.
+- `analysis` finds the operations and steps in a trace, and adds up their time.
+- `render` shows an analysis as text, as a page or as a Chrome trace.
+- `capturing` takes profiles, in this process or over gRPC.
+"""
 
-_MODULES = {
-    "Profile": "_profile",
-    "capture": "_client",
-    "diff": "_diff",
-    "read": "_profile",
-    "record": "recording",
-    "snapshot": "_snapshots",
-    "start_continuous": "_snapshots",
-    "start_server": "server",
-    "stop_continuous": "_snapshots",
-}
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    # Names load on first use, so that reading needs no JAX, and recording no gRPC.
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+# Names load on first use, so that reading a profile needs no JAX, and recording one no gRPC.
+# __init__.pyi lists them.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,97 +1,131 @@
-"""What got slower between two profiles."""
+"""`diff`, which says what got slower between two profiles."""
 
 import collections
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from oarlock._base.checks import printable
 from oarlock._base.remote import Location
-from oarlock.html.numbers import UNKNOWN, format_time
-from oarlock.profiler._findings import short
-from oarlock.profiler._profile import JSON_VERSION, Profile, plain, read
-from oarlock.profiler._text import table
-
-
-@dataclass(frozen=True, kw_only=True)
-class Change:
-    """An operation that one profile lacks took no time there. A part may be unknown."""
-
-    name: str
-    source: str | None = None
-    before_us: float | None
-    after_us: float | None
-    change_us: float | None
+from oarlock._base.types import JsonObject
+from oarlock.profiler._profile import Profile, read
+from oarlock.profiler.analysis.results import JSON_VERSION, Change, to_json
+from oarlock.profiler.analysis.sites import Site
+from oarlock.profiler.analysis.summary import site_totals
+from oarlock.profiler.render.text import DEFAULT_TOP, diff_report
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diff:
-    """Times are of one step if `per_step`, and otherwise of the whole profiles.
+    """The difference between two profiles. `print(diff)` shows it as tables.
 
-    They are averaged over the devices, so that jobs of different sizes compare.
+    Times are in microseconds and averaged over the devices, so that jobs of different sizes can be
+    compared.
 
     Attributes:
-        parts: The time on the clock, and then its breakdown.
-        ops: Self time by framework operation, from the most slowed to the most sped up.
+        per_step: Whether the times are those of one step, which they are if both profiles have
+            steps. Otherwise they are those of the whole profiles.
+        parts: The time on the clock, named "all", and then each part of its breakdown.
+        ops: The self time of each framework operation, from the most slowed to the most sped up.
     """
 
     per_step: bool
     parts: tuple[Change, ...]
     ops: tuple[Change, ...]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION} | {name: plain(v) for name, v in vars(self).items()}
+    def to_dict(self) -> JsonObject:
+        """Returns every attribute under its own name, and "version", as `json.dumps` takes them."""
+        fields = {name: to_json(value) for name, value in vars(self).items()}
+        return {"version": JSON_VERSION, **fields}
+
+    def to_text(self, top: int = DEFAULT_TOP) -> str:
+        """Returns tables with the `top` operations that slowed most and that sped up most."""
+        return diff_report(self.parts, self.ops, per_step=self.per_step, top=top)
 
     def __str__(self) -> str:
-        return self._text(10)
-
-    def _text(self, top: int) -> str:
-        columns = "Before", "After", "Change", ""
-        title = "Mean step" if self.per_step else "Whole profile"
-        sections = [table([title, *columns], [[c.name, *_figures(c)] for c in self.parts])]
-        if not self.per_step:
-            sections[0].append("Without steps in both, this assumes that they did the same work.")
-        for title, sign in ("Slower", 1), ("Faster", -1):
-            changes = [c for c in self.ops[::sign] if (c.change_us or 0) * sign > 0][:top]
-            rows = [[c.name, short(c.source or UNKNOWN), *_figures(c)] for c in changes]
-            lines = table([title, "Source", *columns], rows, texts=2)
-            sections.append(lines if rows else [f"Nothing got {title.lower()}."])
-        return "\n\n".join("\n".join(map(printable, lines)) for lines in sections)
+        return self.to_text()
 
 
 def diff(before: Profile | Location, after: Profile | Location) -> Diff:
-    """Compare two profiles, or the paths of two.
+    """Compares two profiles, part by part and operation by operation.
 
-    Operations are matched by their scopes, as the compiler's names and the line numbers change
+    Operations are matched by their scopes, because line numbers and the compiler's names change
     with every edit.
+
+    Args:
+        before: A profile, or a path for `read`.
+        after: Another.
+
+    Returns:
+        The changes. Printing them shows what got slower and what got faster.
+
+    Raises:
+        ValueError: A path holds no profile that can be read.
+
+    Example:
+        >>> import json, pathlib
+        >>> import oarlock as ol
+        >>> for name, duration_us in [("before.json", 20), ("after.json", 50)]:
+        ...     event = {"ph": "X", "name": "sort", "ts": 0, "dur": duration_us}
+        ...     _ = pathlib.Path(name).write_text(json.dumps([event]))
+        >>> slowest = ol.profiler.diff("before.json", "after.json").ops[0]
+        >>> slowest.name, slowest.change_us
+        ('sort', 30.0)
     """
-    old, new = (p if isinstance(p, Profile) else read(p) for p in (before, after))
-    per_step = all(profile.ops[0].time_per_step_us is not None for profile in (old, new))
-    breakdowns = [p.mean_step if per_step and p.mean_step else p.breakdown for p in (old, new)]
-    a, b = ({"all": each.time_us} | each.parts for each in breakdowns)
-    parts = tuple(_change(name, None, a[name], b[name]) for name in a)
+    old = before if isinstance(before, Profile) else read(before)
+    new = after if isinstance(after, Profile) else read(after)
+    per_step = _has_steps(old) and _has_steps(new)
 
-    times = [collections.defaultdict[str, float](float) for _ in range(2)]
-    slowest: list[dict[str, str | None]] = [{}, {}]
-    for profile, own, sources in zip((old, new), times, slowest, strict=True):
-        for total in profile._totals.all:
-            name = total.site.scope or re.sub(r"\.\d+$", "", total.site.name)
-            own[name] += (total.per_step_us if per_step else total.self_us) / len(profile.devices)
-            sources.setdefault(name, total.site.source)
-    sources = slowest[0] | slowest[1]
-    ops = [_change(name, line, times[0][name], times[1][name]) for name, line in sources.items()]
+    old_parts = _time_by_part(old, per_step)
+    new_parts = _time_by_part(new, per_step)
+    parts = [_change(name, old_parts[name], new_parts[name]) for name in old_parts]
+
+    old_times = _time_by_name(old, per_step)
+    new_times = _time_by_name(new, per_step)
+    sources = _source_by_name(old) | _source_by_name(new)
+    ops = [
+        _change(name, old_times.get(name, 0.0), new_times.get(name, 0.0), source)
+        for name, source in sources.items()
+    ]
     ops.sort(key=lambda change: -(change.change_us or 0))
-    return Diff(per_step=per_step, parts=parts, ops=tuple(ops))
+    return Diff(per_step=per_step, parts=tuple(parts), ops=tuple(ops))
 
 
-def _change(name: str, source: str | None, before: float | None, after: float | None) -> Change:
-    change = None if before is None or after is None else after - before
-    return Change(name=name, source=source, before_us=before, after_us=after, change_us=change)
+def _has_steps(profile: Profile) -> bool:
+    """Whether every host has steps. `profile.steps` would tell only of the first."""
+    return profile.ops[0].time_per_step_us is not None
 
 
-def _figures(change: Change) -> list[str]:
-    times = [format_time(change.before_us), format_time(change.after_us)]
-    if not change.change_us:
-        return [*times, UNKNOWN if change.change_us is None else "0", ""]
-    ratio = f"{change.change_us / change.before_us:+.0%}" if change.before_us else "new"
-    return [*times, "-+"[change.change_us > 0] + format_time(abs(change.change_us)), ratio]
+def _time_by_part(profile: Profile, per_step: bool) -> dict[str, float | None]:
+    breakdown = profile.breakdown
+    if per_step and profile.mean_step is not None:
+        breakdown = profile.mean_step
+    return {"all": breakdown.time_us, **breakdown.parts}
+
+
+def _stable_name(site: Site) -> str:
+    """A name that survives edits: the scope, or else the compiler's name without its number."""
+    return site.scope or re.sub(r"\.\d+$", "", site.name)
+
+
+def _time_by_name(profile: Profile, per_step: bool) -> dict[str, float]:
+    times: dict[str, float] = collections.defaultdict(float)
+    for total in site_totals(profile):
+        time_us = total.per_step_us if per_step else total.self_us
+        times[_stable_name(total.site)] += time_us / len(profile.devices)
+    return times
+
+
+def _source_by_name(profile: Profile) -> dict[str, str | None]:
+    """For each name, the source line of the costliest operation that has that name."""
+    sources: dict[str, str | None] = {}
+    for total in site_totals(profile):
+        sources.setdefault(_stable_name(total.site), total.site.source)
+    return sources
+
+
+def _change(
+    name: str, before_us: float | None, after_us: float | None, source: str | None = None
+) -> Change:
+    change_us = None if before_us is None or after_us is None else after_us - before_us
+    return Change(
+        name=name, source=source, before_us=before_us, after_us=after_us, change_us=change_us
+    )

@@ -1,276 +1,126 @@
-"""A profile as Python objects."""
+"""`read` and `Profile`, which join the readers, the analysis and the renderers for users."""
 
-import dataclasses
-import functools
 import gzip
-import io
-import json
 import os
-import re
-import zlib
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from google.protobuf.message import DecodeError
 
 from oarlock._base import remote
-from oarlock.cost.devices import Hardware, for_device, resolve
-from oarlock.profiler import _chrome, sessions, xplane
-from oarlock.profiler._export import chrome_trace
-from oarlock.profiler._findings import findings
-from oarlock.profiler._results import Breakdown, Group, Node, Op, Peaks, Step
-from oarlock.profiler._runs import Operations, find
-from oarlock.profiler._steps import Clock, find_steps
-from oarlock.profiler._text import report
-from oarlock.profiler._totals import Totals
-from oarlock.profiler._trace import Trace
-from oarlock.profiler.page import page_of
-
-JSON_VERSION = 1
-#: Protobuf's own limit.
-MAX_FILE_BYTES = 2**31 - 1
-#: A plane's tag and length, and then the tag of its id or name.
-_XPLANE = re.compile(rb"\n[\x80-\xff]*[\x00-\x7f][\x08\x12]")
-_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{[]")
-_PRODUCTS = "matmul", "convolution"
+from oarlock._base.remote import Location
+from oarlock._base.types import JsonObject
+from oarlock.cost.devices import Hardware, resolve
+from oarlock.profiler import sessions
+from oarlock.profiler.analysis.summary import Summary
+from oarlock.profiler.formats.files import load
+from oarlock.profiler.render.chrome_trace import chrome_trace
+from oarlock.profiler.render.json_report import json_report
+from oarlock.profiler.render.page import profile_page
+from oarlock.profiler.render.text import profile_report
 
 
-def read(path: remote.Location, hardware: Hardware | remote.Location | None = None) -> "Profile":
-    """Read an .xplane.pb file or a Chrome trace, gzipped or not.
+def read(path: Location, hardware: Hardware | Location | None = None) -> "Profile":
+    """Reads a profile, and works out where its time went. It does not import JAX.
 
     Args:
-        path: A file, a capture's folder with a file for each host, or a run folder or log folder,
-            for its latest capture. It may be in s3:// or gs://.
-        hardware: What to take the roofline from, as for `oarlock.cost.estimate`. By default, the
-            device that the file names, if its peak figures are known.
+        path: An .xplane.pb file or a Chrome trace, gzipped or not; or a capture's folder, whose
+            hosts are added up; or a log or run folder, for its latest capture. It may be in s3://
+            or gs://.
+        hardware: What to take the roofline from: a name such as "h100", "local" for this machine,
+            a TOML file or a `Hardware`. By default it is the device that the file names, if that
+            device's peak rates are known.
+
+    Returns:
+        The profile. Printing it shows a report.
+
+    Raises:
+        ValueError: There is no profile at `path`; or a file is damaged, of another kind or over
+            2 GiB; or no operation ran in it; or the hardware is unknown.
+        OSError: A file or an object store cannot be reached.
+
+    Example:
+        Any Chrome trace can be read. This one has an event of 30 µs within one of 40 µs.
+
+        >>> import json, pathlib
+        >>> import oarlock as ol
+        >>> events = [
+        ...     {"ph": "X", "name": "load", "ts": 0, "dur": 40},
+        ...     {"ph": "X", "name": "parse", "ts": 5, "dur": 30},
+        ... ]
+        >>> _ = pathlib.Path("trace.json").write_text(json.dumps(events))
+        >>> profile = ol.profiler.read("trace.json")
+        >>> [(op.name, op.self_time_us, op.total_time_us) for op in profile.ops]
+        [('parse', 30.0, 30.0), ('load', 10.0, 40.0)]
     """
-    chosen = None if hardware is None else resolve(hardware)
-    return Profile(os.fspath(path), [load(file) for file in sessions.find(path)], chosen)
+    resolved = None if hardware is None else resolve(hardware)
+    traces = [load(file) for file in sessions.find_files(path)]
+    return Profile(os.fspath(path), traces, resolved)
 
 
-def load(path: str) -> Trace:
-    try:
-        with sessions.open_file(path) as raw, io.BufferedReader(raw) as stored:
-            # It only peeks, as a pipe cannot go back.
-            is_zipped = stored.peek(2).startswith(b"\x1f\x8b")
-            file = gzip.GzipFile(fileobj=stored) if is_zipped else stored
-            head = file.read(1024)
-            parse = xplane.parse if _XPLANE.match(head) else _JSON.match(head) and _chrome.parse
-            data = bytearray(head)
-            while parse and len(data) <= MAX_FILE_BYTES and (more := file.read(2**18)):
-                data += more
-        if parse and len(data) <= MAX_FILE_BYTES:
-            return parse(data, sessions.host_of(path))
-    except (DecodeError, EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError) as e:
-        at = f" at line {e.lineno}, column {e.colno}" if isinstance(e, json.JSONDecodeError) else ""
-        raise ValueError(f"{path} is cut short or damaged{at}. Copy or capture it again.") from None
-    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as e:
-        raise ValueError(f"{path} is not a valid trace: {e}.") from None
-    if parse:
-        raise ValueError(f"{path} holds over 2 GiB, which is the limit. Capture a shorter time.")
-    what = "neither an .xplane.pb file nor a Chrome trace" if head else "empty"
-    raise ValueError(f"{path} is {what}.")
+class Profile(Summary):
+    """Where a job's time went. `read` makes one, and `print(profile)` shows its report.
 
-
-class Profile:
-    """Where the time went. Times are in microseconds, and what the file does not tell is None.
-
-    `print(profile)` shows the report. Rows come costliest first.
+    Times are in microseconds, and rows come with the costliest first. A figure that the file does
+    not give is None, and never zero.
 
     Attributes:
-        devices: Those that ran anything.
-        device_name: Such as "TPU v6 Lite" or "CPU".
-        total_self_time_us: Of all operations, summed over the devices.
-        ops: Each compiled instruction, or each kernel.
-        notes: What was left out or assumed.
+        path: What was passed to `read`.
+        findings: The largest costs, each as a sentence.
+        ops: A row for each compiled instruction, or for each kernel if the file has no programs.
+        lines: A row for each source line.
+        framework_ops: A row for each of the framework's names, such as "jit(step)/mlp/dot_general".
+        by_category: A tree of the operations by category.
+        by_program: A tree of the operations by program, function and named scope.
+        breakdown: What the time on the clock went to, averaged over the devices.
+        steps: The same for each of the first host's steps.
+        mean_step: The same for the average step.
+        step_time_us: The time of the median step.
+        total_self_time_us: The self time of all operations, summed over the devices.
+        devices: The names of the devices that ran any operation.
+        device_name: Their kind, such as "TPU v6 Lite" or "CPU".
+        peaks: One device's peak FLOP/s and memory bandwidth.
+        matrix_utilization: The share of the devices' peak FLOP/s that matrix products used.
+        notes: Sentences about what was left out or assumed.
     """
 
-    def __init__(self, path: str, traces: Sequence[Trace], hardware: Hardware | None) -> None:
-        self.path = path
-        found = [find(trace) for trace in traces]
-        self._hosts = [(each, find_steps(each)) for each in found if each.runs]
-        if not self._hosts:
-            raise ValueError(
-                f"No operation ran while {path} was captured. Capture while the job takes steps, "
-                "and wait for their results with jax.block_until_ready before the capture ends."
-            )
-        origins = [operations.trace.origin_ns for operations, _ in self._hosts]
-        first = min(filter(None, origins), default=0)
-        #: Picoseconds from the earliest host's start to each one's, within what 64 bits hold.
-        self._shifts = [min((origin or first) - first, 10**15) * 1000 for origin in origins]
-        self._clocks = [Clock(operations) for operations, _ in self._hosts]
-        self.devices = tuple(
-            self._place(operations, device)
-            for (operations, _), clock in zip(self._hosts, self._clocks, strict=True)
-            for device in clock.devices
-        )
-        self.device_name, stated = _device(self._hosts[0][0])
-        self._hardware = hardware or stated
-        self._totals = Totals(self._hosts, self._hardware)
-        self.total_self_time_us = self._totals.self_time_us
-        self.ops: tuple[Op, ...] = self._totals.ops()
-        silent = [f"Nothing ran on {each.trace.host}." for each in found if not each.runs]
-        self.notes = tuple(dict.fromkeys([*(n for t in traces for n in t.notes), *silent]))
+    def to_dict(self) -> JsonObject:
+        """Returns every attribute under its own name, and "version", as `json.dumps` takes them."""
+        return json_report(self)
 
-    @functools.cached_property
-    def lines(self) -> tuple[Group, ...]:
-        """By source line."""
-        return self._totals.groups(lambda site: site.source)
+    def write_html(self, path: Location) -> None:
+        """Writes one page with the findings, a timeline, the tables and a roofline plot.
 
-    @functools.cached_property
-    def framework_ops(self) -> tuple[Group, ...]:
-        """By the framework's name for an operation, or the compiler's where there is none."""
-        return self._totals.groups(lambda site: site.scope or site.name)
+        The page needs no network.
 
-    @functools.cached_property
-    def by_category(self) -> Node:
-        return self._totals.tree(lambda site: [site.category])
+        Args:
+            path: The file to write, which may be in s3:// or gs://.
 
-    @functools.cached_property
-    def by_program(self) -> Node:
-        """By program, and within it by function and named scope."""
-        return self._totals.tree(lambda site: site.path)
+        Raises:
+            ValueError: `path` is the profile itself.
+            OSError: It cannot be written.
+        """
+        self._write(path, profile_page(self))
 
-    @functools.cached_property
-    def breakdown(self) -> Breakdown:
-        """From the first to the last of the operations, steps, waits and compilations."""
-        sums = []
-        for (_, steps), clock in zip(self._hosts, self._clocks, strict=True):
-            times = np.concatenate([clock.span, steps.start, steps.end])
-            sums.append(clock.split(times.min(keepdims=True), times.max(keepdims=True)))
-        parts = {name: sum(s[name][0] for s in sums) / len(self.devices) for name in sums[0]}
-        return Breakdown(**self._in_microseconds(parts))
+    def write_chrome_trace(self, path: Location) -> None:
+        """Writes every event as a Chrome trace, which Perfetto opens.
 
-    @functools.cached_property
-    def steps(self) -> tuple[Step, ...]:
-        """The first host's, in order."""
-        steps, clock = self._hosts[0][1], self._clocks[0]
-        sums = clock.split(steps.start, steps.end)
-        return tuple(
-            Step(
-                number=steps.numbers[i],
-                count=count,
-                start_us=float((steps.start[i] + self._shifts[0]) / 1e6),
-                **self._in_microseconds(
-                    {name: times[i] / count / len(clock.devices) for name, times in sums.items()}
-                ),
-            )
-            for i, count in enumerate(steps.counts.tolist())
-        )
+        Args:
+            path: The file to write, which may be in s3:// or gs://. It is compressed if its name
+                ends in .gz.
 
-    @functools.cached_property
-    def mean_step(self) -> Breakdown | None:
-        if not self.steps:
-            return None
-        counts = [step.count for step in self.steps]
-        means: dict[str, Any] = {}
-        for field in dataclasses.fields(Breakdown):
-            times = [getattr(step, field.name) for step in self.steps]
-            means[field.name] = None if None in times else float(np.average(times, weights=counts))
-        return Breakdown(**means)
-
-    @property
-    def step_time_us(self) -> float | None:
-        """The median."""
-        if not self.steps:
-            return None
-        times, counts = zip(*((step.time_us, step.count) for step in self.steps), strict=True)
-        return float(np.quantile(times, 0.5, weights=counts, method="inverted_cdf"))
-
-    @property
-    def peaks(self) -> Peaks | None:
-        """What the roofline is made of."""
-        if (hardware := self._hardware) is None:
-            return None
-        sites = [total.site for total in self._totals.all if total.site.flops]
-        dtype = next((site.dtype for site in sites if site.category in _PRODUCTS), "bf16")
-        return Peaks(
-            name=hardware.name,
-            flops_per_s=hardware._matrix_rate(dtype),
-            memory_bytes_per_s=hardware.memory_bytes_per_s,
-        )
-
-    @property
-    def matrix_utilization(self) -> float | None:
-        """The FLOPs of matrix products, over what the devices could do in the whole time."""
-        products = [total for total in self._totals.all if total.site.category in _PRODUCTS]
-        if not (self.peaks and self.breakdown.time_us):
-            return None
-        if any(total.site.flops is None for total in products):
-            return None
-        flops = sum(total.occurrences * (total.site.flops or 0) for total in products)
-        # Virtual CPUs share their host's cores.
-        units = self._hosts if self._hardware and self._hardware.is_shared else self.devices
-        return flops / self.peaks.flops_per_s / len(units) / self.breakdown.time_us * 1e6
-
-    @property
-    def findings(self) -> tuple[str, ...]:
-        """The three largest costs, in words."""
-        return findings(self.breakdown, self._totals)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every attribute, in the form that `json.dumps` takes."""
-        names = """path device_name devices peaks total_self_time_us step_time_us matrix_utilization
-            findings notes breakdown mean_step steps ops lines framework_ops by_category
-            by_program""".split()  # noqa: SIM905
-        return {"version": JSON_VERSION} | {name: plain(getattr(self, name)) for name in names}
-
-    def write_html(self, path: remote.Location) -> None:
-        """One page that needs no network."""
-        self._write(path, page_of(self))
-
-    def write_chrome_trace(self, path: remote.Location) -> None:
-        """For Perfetto. A name that ends in .gz is compressed."""
+        Raises:
+            ValueError: `path` is the profile itself.
+            OSError: It cannot be written.
+        """
         data = chrome_trace(self)
-        self._write(path, gzip.compress(data, 3) if os.fspath(path).endswith(".gz") else data)
+        if os.fspath(path).endswith(".gz"):
+            data = gzip.compress(data, compresslevel=3)
+        self._write(path, data)
 
     def __str__(self) -> str:
-        return report(self)
+        return profile_report(self)
 
     def __repr__(self) -> str:
         return f"<Profile of {self.path}: {len(self.ops)} operations>"
 
-    def _write(self, path: remote.Location, data: bytes) -> None:
+    def _write(self, path: Location, data: bytes) -> None:
         if os.path.realpath(path) == os.path.realpath(self.path):
             raise ValueError(f"{path} is the profile itself. Name another file to write.")
         remote.write(path, data)
-
-    def _place(self, operations: Operations, process: str) -> str:
-        return f"{operations.trace.host} {process}" if len(self._hosts) > 1 else process
-
-    def _in_microseconds(self, parts: dict[str, Any]) -> dict[str, Any]:
-        times: dict[str, Any] = {f"{name}_us": float(time / 1e6) for name, time in parts.items()}
-        times["time_us"] = sum(times.values())
-        if not any(clock.knows_input_wait for clock in self._clocks):
-            times["input_wait_us"] = None
-        if not any(clock.knows_compilation for clock in self._clocks):
-            times["compilation_us"] = None
-        return times
-
-
-def plain(value: Any) -> Any:
-    """Like `dataclasses.asdict`, without its slow deep copies."""
-    if isinstance(value, tuple):
-        return list(map(plain, value))
-    if isinstance(value, Node):
-        return vars(value) | {"children": list(map(plain, value.children))}
-    return dict(vars(value)) if dataclasses.is_dataclass(value) else value
-
-
-def _device(operations: Operations) -> tuple[str | None, Hardware | None]:
-    """The name of the devices, and their figures from our list or else from the file."""
-    process = operations.runs[0].device
-    stats = operations.trace.devices.get(process, {})
-    kind = re.search(r"/device:([A-Z]+)", process)
-    name = stats.get("device_type_string") or stats.get("gpu_device_name")
-    if not isinstance(name, str):
-        return kind and f"{stats.get('device_vendor', '')} {kind[1]}".strip(), None
-    rates = [stats.get(f"peak_{k}_per_second") for k in ("teraflops", "hbm_bw_gigabytes")]
-    flops, memory = (rate if isinstance(rate, float) and 1 <= rate < 1e9 else 0 for rate in rates)
-    if (known := for_device(name)) or not (flops and memory):
-        return name, known
-    # A roofline has no use for the memory's size.
-    return name, Hardware(
-        name=name, flops_per_s=flops * 1e12, memory_bytes=1, memory_bytes_per_s=memory * 1e9
-    )

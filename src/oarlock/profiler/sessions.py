@@ -1,4 +1,9 @@
-"""Captures in TensorBoard's layout, FOLDER/plugins/profile/SESSION/HOST.xplane.pb."""
+"""Where captures are stored: FOLDER/plugins/profile/SESSION/HOST.xplane.pb.
+
+This is TensorBoard's layout. A session is one capture, with a file for each host. Both the code
+that writes captures and the code that reads them get their paths here. A folder may be local or in
+an object store.
+"""
 
 import contextlib
 import os
@@ -9,106 +14,151 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from oarlock._base import remote
 from oarlock._base.remote import Location
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 T = TypeVar("T")
 
-XPLANE = ".xplane.pb"
-_CHROME = ".trace.json", ".trace.json.gz"
-_SESSIONS = "plugins/profile"
-_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+XPLANE_SUFFIX = ".xplane.pb"
+_CHROME_SUFFIXES = ".trace.json", ".trace.json.gz"
+_SESSIONS_FOLDER = "plugins/profile"
+#: A name may come from a client of a server, so it must not be able to lead out of its folder.
+_SESSION_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
 def session_path(folder: Location, session: str) -> str:
-    if not _NAME.fullmatch(session):
+    """The folder of the session with this name. An invalid name is a ValueError."""
+    if not _SESSION_NAME.fullmatch(session):
         raise ValueError(
             f"A session is named by up to 128 letters, digits and _.- marks; got {session!r:.200}."
         )
-    return posixpath.join(folder, _SESSIONS, session)
-
-
-def new_session(folder: Location) -> str:
-    """A name from the time, which no capture in `folder` has."""
-    stamp, taken = time.strftime("%Y_%m_%d_%H_%M_%S"), set(sessions(folder))
-    names = (stamp, *(f"{stamp}_{n}" for n in range(2, len(taken) + 2)))
-    return next(name for name in names if name not in taken)
+    return posixpath.join(folder, _SESSIONS_FOLDER, session)
 
 
 def sessions(folder: Location) -> list[str]:
-    names = _names(posixpath.join(folder, _SESSIONS), are_folders=True)
-    return [name for name in names if _NAME.fullmatch(name)]
+    """The names of the sessions under a log folder, in order."""
+    names = _list(posixpath.join(folder, _SESSIONS_FOLDER), folders=True)
+    return [name for name in names if _SESSION_NAME.fullmatch(name)]
+
+
+def new_session(folder: Location) -> str:
+    """A name made from the current time, which no session under `folder` has yet."""
+    taken = set(sessions(folder))
+    timestamp = time.strftime("%Y_%m_%d_%H_%M_%S")
+    name = timestamp
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{timestamp}_{number}"
+    return name
 
 
 def prepare(folder: Location) -> None:
-    """Fail now, and not after a capture, if its folder cannot be made."""
+    """Makes or reaches a log folder, so that a bad one fails before a capture and not after it."""
     if remote.is_remote(folder):
         sessions(folder)
     else:
-        Path(folder, _SESSIONS).mkdir(parents=True, exist_ok=True)
+        Path(folder, _SESSIONS_FOLDER).mkdir(parents=True, exist_ok=True)
 
 
 def write_or_keep(write: Callable[[str], T], folder: Location) -> T:
-    """A profile cannot be taken again, so a failure says where else it has been written."""
+    """Calls `write(folder)`, and returns its result.
+
+    A profile cannot be taken again. So if the write fails, it is repeated in a temporary folder,
+    and the OSError that is raised says where that is.
+    """
     try:
         return write(os.fspath(folder))
     except OSError as error:
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-            spare = tempfile.mkdtemp(prefix="oarlock-profile-")
-            undo.callback(shutil.rmtree, spare)
-            write(spare)
+            fallback = tempfile.mkdtemp(prefix="oarlock-profile-")
+            undo.callback(shutil.rmtree, fallback)
+            write(fallback)
             undo.pop_all()
-            error.strerror = f"{error.strerror}. The profile is kept in {spare}"
+            error.strerror = f"{error.strerror}. The profile is kept in {fallback}"
         raise
 
 
-def file_path(session: str, host: str) -> str:
-    return posixpath.join(session, re.sub(r"[^\w.-]|^\.", "_", host) + XPLANE)
+def file_path(session_folder: str, host: str) -> str:
+    """The path of a host's file. Characters that are unsafe in a file's name are replaced."""
+    return posixpath.join(session_folder, re.sub(r"[^\w.-]|^\.", "_", host) + XPLANE_SUFFIX)
 
 
 def host_of(path: str) -> str:
+    """The host that a profile is named after: the file's name without its suffixes."""
     name = posixpath.basename(path)
     return re.sub(r"(\.xplane\.pb|(\.pt)?(\.trace)?\.json)(\.gz)?$", "", name) or name
 
 
-def files_in(session: str) -> list[str]:
-    """Its profiles, one for each host. JAX writes a Chrome trace beside each, which tells less."""
-    names = [name for name in _names(session, are_folders=False) if not name.startswith(".")]
-    chosen = [n for n in names if n.endswith(XPLANE)] or [n for n in names if n.endswith(_CHROME)]
-    return [posixpath.join(session, name) for name in chosen]
+def files_in(session_folder: str) -> list[str]:
+    """The paths of a session's profiles, one for each host."""
+    names = [name for name in _list(session_folder, folders=False) if not name.startswith(".")]
+    profiles = [name for name in names if name.endswith(XPLANE_SUFFIX)]
+    # JAX writes a Chrome trace beside each .xplane.pb file, with the same events but no programs.
+    if not profiles:
+        profiles = [name for name in names if name.endswith(_CHROME_SUFFIXES)]
+    return [posixpath.join(session_folder, name) for name in profiles]
 
 
-def find(path: Location) -> list[str]:
-    """The file itself, or those of a capture, or those of the latest capture under a folder."""
+def find_files(path: Location) -> list[str]:
+    """The profiles that a user means by a path.
+
+    Args:
+        path: A profile, a session's folder, or a folder above some sessions, which stands for the
+            latest of them.
+
+    Raises:
+        ValueError: The path does not exist, or holds no profile.
+    """
     path = os.fspath(path)
     with remote.reaching(path):
-        system, inner = _system(path)
-        if not system.exists(inner):
+        filesystem, inner_path = _filesystem(path)
+        if not filesystem.exists(inner_path):
             raise ValueError(f"There is no file or folder {path}.")
-        if files := files_in(path) if system.isdir(inner) else [path]:
+        if not filesystem.isdir(inner_path):
+            return [path]
+        files = files_in(path)
+        if files:
             return files
-        for parent in (posixpath.join(path, below) for below in (_SESSIONS, "profile", "")):
-            names = _names(parent, are_folders=True)
-            if captures := list(filter(None, (files_in(posixpath.join(parent, n)) for n in names))):
-                return max(captures, key=lambda own: (system.modified(_system(own[0])[1]), own))
+        for below in (_SESSIONS_FOLDER, "profile", ""):
+            files = _files_of_latest_session(posixpath.join(path, below))
+            if files:
+                return files
     raise ValueError(
-        f"{path} has no profile: no {XPLANE} or .trace.json file, in it or under {_SESSIONS}/."
+        f"{path} has no profile: no {XPLANE_SUFFIX} or .trace.json file, in it or under "
+        f"{_SESSIONS_FOLDER}/."
     )
 
 
 @contextlib.contextmanager
-def open_file(path: str) -> Iterator[Any]:
-    """A store's file is read as a stream, so that a foreign one is refused at its first bytes."""
+def open_file(path: str) -> Iterator[BinaryIO]:
+    """Opens a file as a stream, so that a large foreign one can be refused at its first bytes."""
     with remote.reaching(path):
-        system, inner = _system(path)
+        filesystem, inner_path = _filesystem(path)
         # fsspec seeks in a local file, which a pipe does not allow.
-        with (system.open if remote.is_remote(path) else open)(inner, "rb") as file:
+        open_stream = filesystem.open if remote.is_remote(path) else open
+        with open_stream(inner_path, "rb") as file:
             yield file
 
 
-def _system(path: str) -> tuple[Any, str]:
+def _files_of_latest_session(parent: str) -> list[str]:
+    """The profiles of the session in `parent` that was written last, or an empty list."""
+
+    def age_order(files: list[str]) -> tuple[object, list[str]]:
+        filesystem, inner_path = _filesystem(files[0])
+        return filesystem.modified(inner_path), files
+
+    found = [files_in(posixpath.join(parent, name)) for name in _list(parent, folders=True)]
+    return max((files for files in found if files), key=age_order, default=[])
+
+
+def _filesystem(path: str) -> tuple["AbstractFileSystem", str]:
+    """The file system that holds `path`, and the path within it."""
     if remote.is_remote(path):
         return remote.filesystem(path)
     from fsspec.implementations.local import LocalFileSystem
@@ -116,11 +166,13 @@ def _system(path: str) -> tuple[Any, str]:
     return LocalFileSystem(), os.path.abspath(path)
 
 
-def _names(folder: str, *, are_folders: bool) -> list[str]:
+def _list(folder: str, *, folders: bool) -> list[str]:
+    """The sorted names of either the folders or the files in a folder, which may be absent."""
     if not remote.is_remote(folder):
-        return sorted(n for n in remote.names(folder) if Path(folder, n).is_dir() == are_folders)
+        names = remote.names(folder)
+        return sorted(name for name in names if Path(folder, name).is_dir() == folders)
     with remote.reaching(folder):
-        system, inner = remote.filesystem(folder)
-        entries = system.ls(inner, detail=True) if system.isdir(inner) else []
-    chosen = (e["name"] for e in entries if (e["type"] == "directory") == are_folders)
-    return sorted(posixpath.basename(name.rstrip("/")) for name in chosen)
+        filesystem, inner_path = remote.filesystem(folder)
+        entries = filesystem.ls(inner_path, detail=True) if filesystem.isdir(inner_path) else []
+    paths = [entry["name"] for entry in entries if (entry["type"] == "directory") == folders]
+    return sorted(posixpath.basename(path.rstrip("/")) for path in paths)

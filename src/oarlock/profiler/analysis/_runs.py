@@ -1,0 +1,56 @@
+"""The times at which operations ran. This is what the finders for each kind of device produce."""
+
+from typing import NamedTuple
+
+from oarlock.profiler.analysis.intervals import parents, subtract_children
+from oarlock.profiler.analysis.sites import Site
+from oarlock.profiler.formats.trace import Ints, Trace, Track
+
+
+class Runs(NamedTuple):
+    """The runs of operations on a device, or on one of its streams, sorted by start.
+
+    Attributes:
+        device: Such as "/device:GPU:0".
+        stream: Such as "XLA Ops" or "Stream #7".
+        site: Each run's index in `Operations.sites`.
+        start: In picoseconds from the beginning of the trace.
+        duration: In picoseconds.
+        self_time: The duration, less the time of the operations that ran within this one.
+    """
+
+    device: str
+    stream: str
+    site: Ints
+    start: Ints
+    duration: Ints
+    self_time: Ints
+
+    @staticmethod
+    def flat(track: Track, site: Ints) -> "Runs":
+        """Takes each of a track's events as a run that has no other within it."""
+        return Runs(track.process, track.thread, site, track.start, track.duration, track.duration)
+
+    @staticmethod
+    def nested(track: Track, site: Ints) -> "Runs":
+        """Takes each of a track's events as a run, and one within another's time as part of it."""
+        parent = parents(track.start, track.duration)
+        return Runs.flat(track, site)._replace(self_time=subtract_children(track.duration, parent))
+
+    @property
+    def end(self) -> Ints:
+        return self.start + self.duration
+
+
+class Operations(NamedTuple):
+    """All that ran on one host's devices.
+
+    Attributes:
+        trace: The host's events, of which the operations are some.
+        sites: Each distinct operation.
+        runs: Their runs, for each device or stream that has any.
+    """
+
+    trace: Trace
+    sites: list[Site]
+    runs: list[Runs]
