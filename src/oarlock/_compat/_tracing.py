@@ -1,11 +1,10 @@
 """Questions about JAX's tracing: what is being traced, and what a traced function uses."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.extend import core
-
-from oarlock._base.types import PyTree
 
 
 def is_traced(value: object) -> bool:
@@ -18,7 +17,7 @@ def current_trace() -> object:
     return core.get_opaque_trace_state()
 
 
-def read_arguments(function: Callable[..., object], *args: PyTree) -> PyTree:
+def read_arguments(function: Callable[..., object], *args: object) -> tuple[Any, ...]:
     """Returns a pytree like `args` that says for each leaf whether `function` uses it at all."""
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr
     # Operands are compared by identity, because literals among them cannot be hashed.

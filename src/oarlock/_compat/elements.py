@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from oarlock._base.types import PyTree
 from oarlock._compat import jaxprs
 from oarlock._compat.jaxprs import Equation, RuntimeValue
 
@@ -65,7 +64,7 @@ class _Application(NamedTuple):
 
 
 #: Returns the marks of the results: one shadow, or a sequence with one for each result.
-_Rule: TypeAlias = Callable[[_Application], PyTree]
+_Rule: TypeAlias = Callable[[_Application], object]
 
 
 def propagate(
