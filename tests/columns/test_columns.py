@@ -1,3 +1,5 @@
+"""The feature columns, checked against ids that were recorded from TensorFlow's."""
+
 import numpy as np
 import pandas as pd
 import polars as pl

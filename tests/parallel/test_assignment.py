@@ -1,3 +1,5 @@
+"""Topologies and device assignments, checked against those recorded from TensorFlow."""
+
 import base64
 
 import numpy as np

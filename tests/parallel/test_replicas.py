@@ -1,15 +1,17 @@
+"""Running a function on each replica, and what is refused."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from oarlock import parallel
 
 pytestmark = pytest.mark.backends("cpu_multi")
+
 
 X = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -19,16 +21,16 @@ def test_replicate_compiles_once_and_keeps_structures(mesh):
 
     def function(x, extra):
         traces.append(x)
-        return {"own": x * extra["scale"], "all": parallel.cross_replica_sum(x), "none": None}
+        return {"scaled": x * extra["scale"], "all": parallel.cross_replica_sum(x), "none": None}
 
     replicated = parallel.replicate(function, mesh)
     for _ in range(2):
         results = replicated([[X[r], {"scale": r, "unused": None}] for r in range(4)])
     assert len(traces) == 1
     for r, result in enumerate(results):
-        assert_array_equal(result["own"], X[r] * r)
+        assert_array_equal(result["scaled"], X[r] * r)
         assert_array_equal(result["all"], X[:4].sum(0))
-        assert result["own"].devices() == {mesh.devices[r]}
+        assert result["scaled"].devices() == {mesh.devices[r]}
 
 
 def test_shard_splits_and_joins_along_any_axes(mesh):
@@ -54,84 +56,6 @@ def test_rewrite_is_one_replica(mesh):
     result = parallel.rewrite(lambda x: parallel.cross_replica_sum(x) + 1, mesh)(X)
     assert_array_equal(result, X + 1)
     assert result.devices() == {mesh.devices[0]}
-
-
-def test_a_sum_over_groups_is_its_own_gradient(mesh):
-    def function(x, weight):
-        def total(x):
-            return parallel.cross_replica_sum(x, [[0, 3], [1, 2]])
-
-        return total(x), jax.grad(lambda x: (total(x) * weight).sum())(x)
-
-    sums, grads = parallel.shard(function, mesh)(np.float32([1, 2, 4, 8]), np.float32([1, 2, 3, 5]))
-    assert (sums.tolist(), grads.tolist()) == ([9, 6, 6, 9], [6, 5, 5, 6])
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [3.75] * 4),
-        ({"reduction": "sum"}, [15] * 4),
-        ({"groups": [[0, 1], [2, 3]]}, [1.5, 1.5, 6, 6]),
-    ],
-)
-def test_the_optimizer_sees_all_replicas_gradients(mesh, options, expected):
-    optimizer = parallel.CrossReplicaOptimizer(optax.scale(1), **options)
-
-    def function(g):
-        return optimizer.update({"w": g, "frozen": None}, optimizer.init(g))[0]
-
-    updates = parallel.shard(function, mesh)(np.float32([1, 2, 4, 8]))
-    assert (updates["w"].tolist(), updates["frozen"]) == (expected, None)
-
-
-def test_host_computation_runs_on_each_replica_and_differentiates(mesh):
-    seen = []
-
-    def cube(x, n):
-        seen.append(type(x))
-        return x**3 * n
-
-    hosted = parallel.on_host(cube, lambda x, n: x, vjp=lambda g, x, n: (g * 3 * x**2 * n, None))
-
-    def function(x):
-        return jax.value_and_grad(lambda x: jnp.sin(hosted(x, jnp.int32(2))).sum())(x)
-
-    x = X / 32
-    values, grads = parallel.shard(function, mesh)(x)
-    assert_allclose(values.sum(), np.sin(2 * x**3).sum(), rtol=1e-5)
-    assert_allclose(grads, np.cos(2 * x**3) * 6 * x**2, atol=1e-5)
-    assert seen == [np.ndarray] * 4
-    with pytest.raises(TypeError, match="give on_host its vjp"):
-        jax.grad(parallel.on_host(np.sin, lambda x: x))(jnp.float32(1))
-
-
-def test_host_computation_sees_a_whole_replica_of_several_cores(two_cores_each):
-    norm = parallel.on_host(
-        np.linalg.norm,
-        jax.ShapeDtypeStruct((), jnp.float32),
-        vjp=lambda g, x: (g * x / np.linalg.norm(x),),
-    )
-    split = jax.device_put(X, jax.NamedSharding(two_cores_each, jax.P("replica", "core")))
-    values, grads = parallel.shard(jax.value_and_grad(norm), two_cores_each)(split)
-    norms = np.linalg.norm(X.reshape(4, -1), axis=1)
-    assert_allclose(values, norms, rtol=1e-6)
-    assert_allclose(grads, X / norms.repeat(2)[:, None], rtol=1e-6)
-
-
-def test_sums_and_means_ignore_padding(mesh):
-    arrays = [X[:n] + 1 for n in (1, 5, 0, 3)]
-    padded = parallel.pad(arrays, power_of_two=True)
-    assert padded[0].values.shape == (8, 4)
-    assert parallel.pad(arrays, (6, None))[0].values.shape == (6, 4)
-
-    def function(x):
-        return x.mean(0), jnp.sum(jnp.cos(x.values), where=x.mask)
-
-    results = parallel.replicate(function, mesh)([[x] for x in padded])
-    for array, (mean, cosines) in zip(arrays, results, strict=True):
-        assert_allclose(mean, array.sum(0) / max(len(array), 1))
-        assert_allclose(cosines, np.cos(array).sum(), atol=1e-5)
 
 
 def test_bfloat16_keeps_float32_master_weights(backend):

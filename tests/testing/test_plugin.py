@@ -101,11 +101,16 @@ def test_plain():
         result.stderr.fnmatch_lines([message])
 
 
-@pytest.mark.parametrize("mark", ["backends", "skip_backends", "dtypes"])
-def test_an_unknown_name_is_a_collection_error(project, mark):
-    result = project(f"@pytest.mark.{mark}('quantum')\ndef test_a(dtype): pass")
+def test_an_unknown_name_is_a_collection_error(project, pytester):
+    marks = ["backends", "skip_backends", "dtypes"]
+    for mark in marks:
+        source = f"import pytest\n@pytest.mark.{mark}('quantum')\ndef test_a(dtype): pass"
+        pytester.makepyfile(**{f"test_{mark}": source})
+    result = project("")
     assert result.ret == pytest.ExitCode.INTERRUPTED
-    result.stdout.fnmatch_lines([f"*unknown name 'quantum' in @pytest.mark.{mark}*"])
+    result.assert_outcomes(errors=len(marks))
+    for mark in marks:
+        result.stdout.fnmatch_lines([f"*unknown name 'quantum' in @pytest.mark.{mark}*"])
 
 
 def test_leaves_a_projects_own_names_alone(project, pytester):

@@ -21,11 +21,13 @@ CAUSAL = np.tri(4, dtype=bool)
 
 
 def faulty(make):
+    """Registers a function that returns a program, its arguments, and fields of its diagnosis."""
     FAULTY.append(make)
     return make
 
 
 def healthy(make):
+    """Registers a function that returns a program whose result is fine, and its arguments."""
     HEALTHY.append(make)
     return make
 
@@ -39,6 +41,7 @@ def on_shards(function, out=P("x"), **options):  # noqa: B008
 
 
 def ones_but(shape, values):
+    """Returns an array of ones, except for `values`, which maps indices to numbers."""
     array = np.ones(shape, np.float32)
     for index, value in values.items():
         array[index] = value

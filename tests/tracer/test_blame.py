@@ -1,3 +1,5 @@
+"""Each planted fault is traced to its line, and no healthy program is blamed."""
+
 import inspect
 
 import jax
@@ -30,10 +32,10 @@ def test_a_healthy_program_is_not_blamed_and_keeps_its_bits(make):
     function, args = make()
     result, trace = ol.tracer.trace(function, level=7)(*args)
     assert trace.first_bad is None
-    for own, plain in zip(
-        *map(jax.tree.leaves, (result, jax.jit(function)(*make()[1]))), strict=True
-    ):
-        np.testing.assert_array_equal(raw(own), raw(plain), strict=True)
+    # The traced call may have consumed its arguments, so they are made again.
+    expected = jax.jit(function)(*make()[1])
+    for traced, plain in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(raw(traced), raw(plain), strict=True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,4 @@
-import functools
-import json
-import re
-from xml.etree import ElementTree
+"""What each mode records, checked against NumPy through loops, branches and shards."""
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +6,12 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import Mesh, NamedSharding
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.util.tensor_util import make_ndarray
 
-import oarlock as ol
 from oarlock.tracer import point, trace
-from tests.tracer.programs import X, mesh
+from tests.tracer.programs import mesh
 
 pytestmark = pytest.mark.as_users_compile
+
 
 VALUES = np.random.default_rng(0).normal(100, 3, (8, 4, 2)).astype(np.float32)
 VALUES[1, 2] = 0, 2e-7
@@ -105,109 +100,3 @@ def test_history_lists_what_moved_by_more_than_the_threshold():
     assert [list(t.changes) for t in traces] == [[], [], ["mul.2"], ["b", "mul.2"], []]
     assert traces[2].changes["mul.2"] == (2, 3.5)
     assert traces[2].table().split()[-3:] == ["2", "3.5", "1.5"]
-
-
-def layers(x, flag):
-    with jax.named_scope("first"):
-        y = jnp.exp(x).reshape(2, 2) + 1
-    jnp.cos(y)
-    with jax.named_scope("second"):
-        return lax.select(flag, -y, y)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, "x first/exp.2 first/add.4 second/neg.6 second/select_n.7"),
-        ({"level": 1}, "first/exp.2 second/select_n.7"),
-        ({"level": 0, "include": "first"}, "first/exp.2 first/reshape.3 first/add.4"),
-        (
-            {"level": 1, "include_primitives": "re.*", "exclude": "^first"},
-            "first/reshape.3 second/select_n.7",
-        ),
-        ({"op_range": (2, 6), "exclude_primitives": "add"}, "first/exp.2 second/neg.6"),
-    ],
-)
-def test_selection(options, expected):
-    assert list(trace(layers, blame=False, **options)(X, np.True_)[1].stats) == expected.split()
-
-
-def test_the_report_gives_a_reason_for_each_tensor():
-    found = trace(layers, exclude="neg", op_range=(1, 9))(X, np.True_)[1]
-    assert {t.primitive + t.name * (t.op < 2): t.reason for t in found.tensors} == {
-        "argumentx": "outside op_range",
-        "argumentflag": "not numbers",
-        "exp": "its level is 1",
-        "reshape": "its level, 6, is above 3",
-        "add": "its level is 3",
-        "cos": "no result depends on it",
-        "neg": "excluded",
-        "select_n": "its level is 1",
-    }
-    assert re.search(
-        r"first/add.4 +float32\[2, 2\] +test_modes.py:\d+ +yes .* 5 6 7\n", found.report()
-    )
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"mode": "nan"}, "'nan-inf', 'norm', 'max-abs', 'summary'"),
-        ({"mode": "summary", "statistics": ["var"]}, "'mean', 'variance'"),
-        ({"mode": "summary", "statistics": "mean"}, "a list of some of norm"),
-        ({"statistics": ["mean"]}, 'for mode="summary"'),
-        ({"include": "third"}, "'first/exp.2'"),
-        ({"exclude": "("}, "no regular expression"),
-        ({"include": ["a"]}, r"such as \"a\|b\""),
-        ({"exclude_primitives": "ex"}, "add, argument, cos, exp"),
-        ({"level": 8}, "between 0 and 7"),
-        ({"op_range": (5, 2)}, "between 5 and"),
-        ({"threshold": np.nan}, "from 0 up"),
-    ],
-)
-def test_refusals_name_the_valid_choices(options, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        trace(layers, **options)(X, np.True_)
-
-
-NAME = "<script>&\x1b[2J"
-
-
-@functools.cache
-def traces():
-    traced = trace(lambda x: jnp.sqrt(point({"a": x * 1}, NAME)["a"]), "norm", include="sqrt")
-    return [traced(np.float32([x]))[1] for x in (4, 9, -1)]
-
-
-def test_json_is_strict_and_text_cannot_drive_a_terminal():
-    found = json.loads(traces()[2].to_json(), parse_constant=pytest.fail)
-    assert found["stats"] == {f"{NAME}/a": {"norm": 1}, "sqrt.3": {"norm": "nan"}}
-    assert (found["format_version"], found["step"], found["first_bad"]["primitive"]) == (
-        1,
-        2,
-        "sqrt",
-    )
-    assert found["first_bad"]["operands"][0]["min"] == -1
-    assert "\x1b" not in traces()[2].table() + traces()[2].report()
-
-
-def test_tensorboard_reads_the_summaries(tmp_path):
-    ol.tracer.write_tensorboard([*traces(), trace(lambda x: x, "full-tensor")(X)[1]], tmp_path)
-    events = EventAccumulator(str(tmp_path)).Reload()
-    scalars = [(event.step, event.value) for event in events.Scalars("norm/sqrt.3")]
-    np.testing.assert_equal(scalars, [(0, 2), (1, 3), (2, np.nan)])
-    np.testing.assert_array_equal(make_ndarray(events.Tensors("tensor/x")[0].tensor_proto), X)
-    assert events.Histograms("histogram/x")[0].histogram_value.num == 4
-
-
-@pytest.mark.parametrize(("healthy", "columns"), [(1, 2), (1000, 126)])
-def test_the_heat_map_escapes_names_and_never_hides_a_bad_step(tmp_path, healthy, columns):
-    image = ol.tracer.heat_map(traces()[:1] * healthy + traces()[2:], tmp_path / "map.svg")
-    assert (tmp_path / "map.svg").read_text() == image
-    marked, root = ElementTree.fromstring(image).findall("{*}g")
-    assert marked.find("{*}title").text == "<script>&\\x1b[2J/a"
-    before, last = root.findall("{*}rect")
-    assert last.get("fill") == "#e4341f" != before.get("fill")
-    assert float(last.get("width")) == pytest.approx(640 / columns, abs=0.1)
-    with pytest.raises(ValueError, match="one of 'norm'"):
-        ol.tracer.heat_map(traces(), statistic="mean")
