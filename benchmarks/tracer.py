@@ -33,7 +33,7 @@ TRACINGS = {
 
 
 def compare(sides, state, batches, turns):
-    """`sides` map a state and a batch to the next state. The first is the baseline."""
+    """Times functions from a state and a batch to the next state. The first is the baseline."""
     times = {name: [] for name in sides}
     rng = np.random.default_rng(0)
     for batch in itertools.islice(itertools.cycle(batches), turns + 2):
