@@ -18,7 +18,7 @@ from cost_programs import DEVELOPMENT, HELD_OUT, Program
 from sharding import total_bytes
 
 import oarlock as ol
-from oarlock.cost._local import local
+from oarlock.cost.devices._local import local_hardware
 
 PASSES, WARM_UP, STEPS = 5, 2, 4
 
@@ -55,7 +55,7 @@ class Case:
 
 
 def calibrated() -> ol.cost.Hardware:
-    local.cache_clear()
+    local_hardware.cache_clear()
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
         return ol.cost.hardware("local")
 

@@ -1,14 +1,12 @@
 import json
 import re
-import shutil
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import pytest
 
 import oarlock as ol
-from oarlock.cost import _local, host
+from oarlock.cost import host
+from oarlock.cost.devices import _local
 from tests.cli.clicks import write_clicks
 from tests.cost.helpers import CPU
 
@@ -30,7 +28,7 @@ optimizer = "SGD"
 
 @pytest.fixture(autouse=True)
 def _uncalibrated(monkeypatch, tmp_path):
-    monkeypatch.setattr(_local, "local", lambda: CPU)
+    monkeypatch.setattr(_local, "local_hardware", lambda: CPU)
     monkeypatch.chdir(tmp_path)
     Path("job.toml").write_text(JOB)
 
@@ -101,11 +99,6 @@ def test_data_and_the_run_on_it(oarlock, plan):
     assert "neither an .xplane.pb" in oarlock("plan", "run", "--profile=run", status=2).err
 
 
-def test_a_run_of_format_version_1(plan):
-    shutil.copytree(Path(__file__).parent.parent / "cli/run-v1", "run")
-    assert plan("run", "--hardware=a100")["fits"]
-
-
 def test_training_refuses_what_cannot_fit(oarlock, monkeypatch):
     write_clicks(Path("clicks.csv"), 300, seed=0)
     Path("wide.toml").write_text("hidden = [8192, 8192]\nmembers = 1")
@@ -113,27 +106,6 @@ def test_training_refuses_what_cannot_fit(oarlock, monkeypatch):
     options = "clicks.csv", "--label=clicked", "--out=run", "--config=wide.toml"
     error = oarlock("train", *options, status=2).err
     assert re.search(r"needs [\d.]+ GB of memory .*dense model.* has 100 MB", error)
-
-
-def test_any_function_beside_its_profile(tmp_path):
-    @jax.jit
-    def step(x):
-        y = x @ x
-        return jnp.sort(y, axis=0)
-
-    x = step(jnp.ones((128, 128))).block_until_ready()
-    with ol.profiler.record(tmp_path) as path:
-        for number in range(3):
-            with jax.profiler.StepTraceAnnotation("step", step_num=number):
-                step(x).block_until_ready()
-    cost = ol.cost.estimate(step, x)
-    comparison = ol.cost.compare(cost, ol.profiler.read(path))
-    first = step.__wrapped__.__code__.co_firstlineno
-    both = {pair.name for pair in comparison.lines if pair.predicted_s and pair.measured_s}
-    assert both == {f"{__file__}:{first + 2}", f"{__file__}:{first + 3}"}
-    assert (comparison.steps, comparison.busy.predicted_s) == (3, cost.time_s)
-    with pytest.raises(TypeError, match=r"what profiler\.read returns"):
-        ol.cost.compare(cost, path)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
-"""`oarlock plan`."""
+"""`oarlock plan`: the flags, and the choice of what to plan for and what to print.
+
+`oarlock.fitting` describes the job, and `oarlock.embedding.planner` plans it. They are imported
+only when the command runs, so that `oarlock --help` does not load JAX.
+"""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,12 +15,15 @@ from oarlock.cli._common import Json, note
 from oarlock.cli._flags import Command
 
 if TYPE_CHECKING:
-    from oarlock.cost._compare import Comparison
+    from oarlock.cost import Hardware, Plan
+    from oarlock.cost.comparison import Comparison
     from oarlock.fitting._planning import Described
 
 app = typer.Typer()
 
+#: The numbers of devices that --sweep tries: 1, 2, 4 and so on up to 256.
 _SWEPT_DEVICES = [2**power for power in range(9)]
+_SWEEP_JSON_VERSION = 1
 
 
 @app.command("plan", cls=Command)
@@ -57,75 +65,124 @@ def _plan(
     as_json: Json = False,
 ) -> None:
     """Say whether a job will fit on some hardware, and how fast it will be."""
-    from oarlock.cost import devices as _hardware
-    from oarlock.embedding.planner import _planning, _sweep
+    from oarlock._base import remote
+    from oarlock.cost.devices import CATALOGUE, resolve
+    from oarlock.embedding import planner
     from oarlock.fitting._planning import describe
 
-    counts = list(map(_count, _listed(devices)))
-    if memory is not None:
-        _hardware.check_amount("--memory, in GB,", memory, 10**9, 1e-6)
-    names = _listed(hardware) or (list(_hardware.CATALOGUE) if sweep else ["local"])
-    kinds = list(dict.fromkeys(map(_hardware.resolve, names)))
-    flags = {"label": label, "ignore": ignore or None, "model": model, "batch_size": batch_size}
-    described = describe(job, config, note, **flags)
-    features, traffic, budget = described.features, described.traffic, memory and memory * 1e9
-    comparison = _compared(described, profile, kinds[0] if len(names) == 1 and hardware else None)
-    if sweep and not counts:
-        counts = [n for n in _SWEPT_DEVICES if n <= traffic.batch_size]
-    counts = counts or [comparison.devices if comparison else 1]
-    plans = [
-        plan
-        for kind in kinds
-        for plan in _planning.plans(features, traffic, True, kind, counts, budget)
-    ]
-    if html is not None:
-        from oarlock._base import remote
+    device_counts = list(map(_parse_device_count, _split_commas(devices)))
+    budget_bytes = _budget_bytes(memory)
+    given_names = _split_commas(hardware)
+    default_names = list(CATALOGUE) if sweep else ["local"]
+    # Two names may mean the same hardware.
+    kinds = list(dict.fromkeys(map(resolve, given_names or default_names)))
 
-        remote.write(html, _sweep.page_of(" ".join(job), plans))
+    described = describe(
+        job, config, note, label=label, ignore=ignore or None, model=model, batch_size=batch_size
+    )
+    comparison = _compare_with_profile(
+        described, profile, kinds[0] if len(given_names) == 1 else None
+    )
+    if not device_counts:
+        device_counts = _default_device_counts(sweep, described.traffic.batch_size, comparison)
+    plans = []
+    for kind in kinds:
+        plans += planner.plans(
+            described.features, described.traffic, True, kind, device_counts, budget_bytes
+        )
+
+    if html is not None:
+        remote.write(html, planner.page_of(" ".join(job), plans))
         note(f"Wrote {html}.")
     is_sweep = sweep or len(plans) > 1
     if as_json:
-        found = [plan.to_dict() for plan in plans]
-        report: dict[str, Any] = {"version": 1, "plans": found} if is_sweep else found[0]
-        print(json.dumps(report | {"comparison": comparison and comparison.to_dict()}))
+        print(_json_of(plans, is_sweep, comparison))
         return
-    print(_sweep.text_of(plans) if is_sweep else plans[0])
+    print(planner.text_of(plans) if is_sweep else plans[0])
     if comparison is not None:
         print(f"\n{comparison}")
 
 
-def _listed(given: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(part.strip() for text in given or () for part in text.split(",")))
+def _split_commas(values: list[str] | None) -> list[str]:
+    """The distinct items of a flag that may be repeated, each time with a list such as "8,16"."""
+    items = [item.strip() for value in values or () for item in value.split(",")]
+    return list(dict.fromkeys(items))
 
 
-def _count(text: str) -> int:
-    from oarlock.embedding.planner._planner import MOST_DEVICES
+def _parse_device_count(text: str) -> int:
+    from oarlock.embedding.planner import MOST_DEVICES
 
+    # The length is checked since `int` refuses thousands of digits with an error of its own.
     if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MOST_DEVICES):
         raise ValueError(f"--devices takes numbers from 1 to {MOST_DEVICES:,}, got {text!r}.")
     return int(text)
 
 
-def _compared(described: "Described", path: str | None, named: Any) -> "Comparison | None":
-    """For the devices that ran the profile. `named` stands for a kind that is not in our list."""
-    from oarlock import cost, profiler
+def _budget_bytes(gigabytes: float | None) -> float | None:
+    from oarlock.cost.devices import check_amount
+
+    if gigabytes is None:
+        return None
+    check_amount("--memory, in GB,", gigabytes, most=10**9, least=1e-6)
+    return gigabytes * 1e9
+
+
+def _default_device_counts(
+    sweep: bool, batch_size: int, comparison: "Comparison | None"
+) -> list[int]:
+    """Those of a sweep, or else as many devices as the profile has, or else one."""
+    if sweep:
+        # Each device needs at least one example.
+        return [count for count in _SWEPT_DEVICES if count <= batch_size]
+    return [1 if comparison is None else comparison.devices]
+
+
+def _compare_with_profile(
+    described: "Described", path: str | None, named_hardware: "Hardware | None"
+) -> "Comparison | None":
+    """Compares with the profile at `path`, or else with the run's own if it has one.
+
+    A fault in the run's own profile is only a warning, since the user did not ask for it.
+    """
     from oarlock._base import remote
+
+    if path is not None:
+        return _compare(described, path, named_hardware)
+    # JAX's profiler writes into a folder of this name.
+    if described.run is None or "plugins" not in remote.names(described.run):
+        return None
+    try:
+        return _compare(described, described.run, named_hardware)
+    except (OSError, ValueError) as error:
+        note(f"Warning: the run's profile is not compared. {describe_error(error)}")
+        return None
+
+
+def _compare(described: "Described", path: str, named_hardware: "Hardware | None") -> "Comparison":
+    """Plans the job for the devices that made a profile, and sets the plan beside it.
+
+    `named_hardware` stands for those devices if the catalogue does not have them.
+    """
+    from oarlock import cost, profiler
     from oarlock.cost.devices import for_device
     from oarlock.embedding import Embedding
 
-    run = described.run
-    if path is None and (run is None or "plugins" not in remote.names(run)):
-        return None
-    try:
-        profile = profiler.read(path or run or "")
-        name = profile.device_name or "an unnamed device"
-        if (hardware := "local" if name == "CPU" else for_device(name) or named) is None:
-            raise ValueError(f"{profile.path} is from {name}. Describe it with --hardware.")
-        embedding, devices = Embedding(described.features), len(profile.devices)
-        plan = embedding.plan(described.traffic, hardware=hardware, devices=devices)
-        return cost.compare(plan, profile)
-    except (OSError, ValueError) as error:
-        if path is not None:
-            raise
-        note(f"Warning: the run's profile is not compared. {describe_error(error)}")
-        return None
+    profile = profiler.read(path)
+    name = profile.device_name or "an unnamed device"
+    hardware = cost.hardware("local") if name == "CPU" else for_device(name)
+    if hardware is None:
+        hardware = named_hardware
+    if hardware is None:
+        raise ValueError(f"{profile.path} is from {name}. Describe it with --hardware.")
+    embedding = Embedding(described.features)
+    plan = embedding.plan(described.traffic, hardware=hardware, devices=len(profile.devices))
+    return cost.compare(plan, profile)
+
+
+def _json_of(plans: "Sequence[Plan]", is_sweep: bool, comparison: "Comparison | None") -> str:
+    if is_sweep:
+        report = {"version": _SWEEP_JSON_VERSION, "plans": [plan.to_dict() for plan in plans]}
+    else:
+        report = plans[0].to_dict()
+    report["comparison"] = None if comparison is None else comparison.to_dict()
+    return json.dumps(report)

@@ -1,36 +1,13 @@
-"""What a function or a set of tables will cost, from shapes alone."""
+"""What a function or a set of tables will cost, from shapes alone.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+`estimate` prices any JAX function on some `Hardware`, `measure` runs it, and `compare` sets either
+beside a profile. `Traffic` and `Plan` are the input and the result of `Embedding.plan`.
 
-if TYPE_CHECKING:
-    from oarlock.cost._compare import compare
-    from oarlock.cost._measure import measure
-    from oarlock.cost._records import Cost
-    from oarlock.cost.devices import Hardware, hardware
-    from oarlock.cost.estimator import estimate
-    from oarlock.cost.plans import Plan
-    from oarlock.cost.traffic import Traffic
+Other packages of Oarlock use the modules without an underscore. Of those, only `estimator` imports
+JAX, so that a profile can be read without it.
+"""
 
-_MODULES = {
-    "Cost": "_records",
-    "Hardware": "devices",
-    "Plan": "plans",
-    "Traffic": "traffic",
-    "compare": "_compare",
-    "estimate": "estimator",
-    "hardware": "devices",
-    "measure": "_measure",
-}
-__all__ = ["Cost", "Hardware", "Plan", "Traffic", "compare", "estimate", "hardware", "measure"]
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    # Names load on first use, so that reading a profile does not import JAX.
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+# Names load on first use. __init__.pyi lists them.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,6 +1,8 @@
-"""The FLOPs and bytes of one operation, from plain shapes. It needs no JAX.
+"""The FLOPs and bytes of one operation, from plain shapes.
 
-Operations go by their names in a jaxpr ("dot_general") or in HLO ("dot", "reduce-window").
+The estimator applies these rules to a jaxpr and the profiler to HLO, so an operation may go by
+either name: "dot_general" or "dot", "reduce_window" or "reduce-window". To give an operation a
+rule, add its names to the kind in `_KINDS` that does the same work.
 """
 
 import functools
@@ -10,6 +12,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+#: The kinds of operation, each with the names of its members. "pairs" is Oarlock's own kernel for
+#: the dot products of all pairs of fields. A "free" operation does no work worth counting.
 _KINDS = {
     "matmul": "dot dot_general ragged_dot ragged_dot_general scaled_dot",
     "pairs": "pairwise_dots pairwise_dots_gradient",
@@ -47,34 +51,41 @@ _KINDS = {
         random_clone random_fold_in random_seed random_split random_unwrap random_wrap replica_id
         reshape reshard sharding_constraint squeeze stop_gradient tuple""",
 }
-_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
-#: Threefry's 20 rounds of add, rotate and xor, with its key schedule, for each word drawn.
+_KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+#: The integer operations for each random word: Threefry's 20 rounds of add, rotate and xor, with
+#: its key schedule.
 _OPERATIONS_PER_DRAW = 110
 
 
 class Tensor(NamedTuple):
+    """The type of an array. `dtype` is NumPy's name or HLO's: "bfloat16" or "bf16"."""
+
     shape: tuple[int, ...]
-    #: NumPy's name or HLO's: "bfloat16" or "bf16".
     dtype: str
 
     @property
     def size(self) -> int:
+        """The number of its elements."""
         return math.prod(self.shape)
 
     @property
     def bytes(self) -> int:
-        return -(-self.size * bits(self.dtype) // 8)
+        """Its size without padding, rounded up to whole bytes."""
+        return (self.size * bits(self.dtype) + 7) // 8
 
 
 class Work(NamedTuple):
-    #: A multiply-add is 2. None if no rule gives it.
+    """What one run of an operation does."""
+
+    #: A multiply-add counts as 2. It is None if no rule gives it.
     flops: int | None
-    #: Read plus written.
+    #: The bytes read plus the bytes written.
     bytes: int
 
 
 @functools.cache
 def bits(dtype: str) -> int:
+    """The width of one element. A type whose name has no number, such as "bool", takes a byte."""
     if dtype in ("token", "opaque", "float0"):
         return 0
     width = re.match(r"[a-z]+(\d+)", dtype)
@@ -82,8 +93,8 @@ def bits(dtype: str) -> int:
 
 
 def kind_of(name: str) -> str:
-    """A key of `_KINDS`, or "unknown"."""
-    return _KIND_OF.get(name.replace("-", "_"), "unknown")
+    """The kind of an operation, such as "matmul" or "elementwise", or else "unknown"."""
+    return _KIND_BY_NAME.get(name.replace("-", "_"), "unknown")
 
 
 def work(
@@ -92,66 +103,78 @@ def work(
     outputs: Sequence[Tensor],
     terms: int | Fraction | None = None,
 ) -> Work:
-    """What one run of an operation does, on its own.
+    """What one run of an operation does, if it is fused with no other.
 
     Args:
+        name: The operation's name in a jaxpr or in HLO.
+        inputs: The types of its operands.
+        outputs: The types of its results.
         terms: How many terms make up each output element, which shapes alone do not tell: the
             product of a dot's contracted sizes, a convolution's kernel size over its output
-            features, or a window's size.
+            features, a window's size, or the length of a sorted axis.
     """
-    kind = kind_of(name)
-    return Work(_flops(name, kind, inputs, outputs, terms), _bytes(name, kind, inputs, outputs))
+    return Work(_flops(name, inputs, outputs, terms), _bytes(name, inputs, outputs))
 
 
 def updates_of(name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The values that a scatter writes. HLO's takes n arrays, the indices and n updates."""
-    return inputs[1:2] if name.startswith("dynamic") else inputs[len(inputs) // 2 + 1 :]
+    """Those operands of a scatter or a `dynamic_update_slice` that it writes into its array."""
+    if name.startswith("dynamic"):
+        return inputs[1:2]
+    # HLO's scatter takes n arrays, the indices, and n updates.
+    return inputs[len(inputs) // 2 + 1 :]
 
 
 def _flops(
-    name: str,
-    kind: str,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    terms: int | Fraction | None,
+    name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], terms: int | Fraction | None
 ) -> int | None:
-    made = outputs[0].size if outputs else 0
-    match kind:
+    output_size = outputs[0].size if outputs else 0
+    match kind_of(name):
         case "matmul" | "convolution":
-            return None if terms is None else int(2 * made * terms)
+            return None if terms is None else int(2 * output_size * terms)
         case "pairs":
-            # A product for each pair, and in the gradient one for each of the pair's two fields.
-            is_gradient = name.endswith("gradient")
-            return 2 * (2 * inputs[0].size if is_gradient else made) * inputs[-1].shape[-1]
+            # Each pair has one dot product, and in the gradient one for each of its two fields.
+            dots = 2 * inputs[0].size if name.endswith("gradient") else output_size
+            return 2 * dots * inputs[-1].shape[-1]
         case "window":
-            # The gradient of pooling has a window for each element of the smaller array.
-            windows = min(t.size for t in (*inputs[:2], *outputs) if t.shape or not made > 1)
+            arrays = [*inputs[:2], *outputs]
+            if output_size > 1:
+                # A scalar operand is only the starting value.
+                arrays = [array for array in arrays if array.shape]
+            # Pooling and its gradient both have a window for each element of the smaller array.
+            windows = min(array.size for array in arrays)
             return None if terms is None else int(windows * terms)
         case "elementwise" | "transcendental":
-            return made
+            return output_size
         case "reduction":
             return inputs[0].size
         case "sort":
             length = max(inputs[0].shape, default=1) if terms is None else int(terms)
-            return inputs[0].size * max(length - 1, 0).bit_length()
+            comparisons_per_element = max(length - 1, 0).bit_length()  # ceil(log2(length))
+            return inputs[0].size * comparisons_per_element
         case "scatter":
             return 0 if name.startswith("dynamic") else updates_of(name, inputs)[0].size
         case "random":
-            return _OPERATIONS_PER_DRAW * max(t.size for t in outputs)
+            return _OPERATIONS_PER_DRAW * max(output.size for output in outputs)
         case "unknown":
             return None
     return 0
 
 
-def _bytes(name: str, kind: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
-    read, written = (sum(t.bytes for t in side) for side in (inputs, outputs))
+def _bytes(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
+    kind = kind_of(name)
     if kind == "free":
         return 0
+    input_bytes = sum(tensor.bytes for tensor in inputs)
+    output_bytes = sum(tensor.bytes for tensor in outputs)
     if kind == "gather" or name == "slice":
-        # Only the rows that are asked for.
-        return read - inputs[0].bytes + 2 * written
+        # Only the rows that are asked for are read, and then written.
+        index_bytes = input_bytes - inputs[0].bytes
+        return index_bytes + 2 * output_bytes
     if kind == "scatter":
-        # In place. All but a plain overwrite read the old values, and HLO's name does not say.
-        updates = sum(t.bytes for t in updates_of(name, inputs))
-        return read - written + updates * (1 if name.startswith("dynamic") else 2)
-    return read + written
+        # It works in place, so of the array itself only the updated rows count. All but a plain
+        # overwrite read them first, and HLO's name does not say which a scatter is.
+        index_and_update_bytes = input_bytes - output_bytes
+        row_bytes = sum(tensor.bytes for tensor in updates_of(name, inputs))
+        passes = 1 if name.startswith("dynamic") else 2
+        return index_and_update_bytes + passes * row_bytes
+    return input_bytes + output_bytes

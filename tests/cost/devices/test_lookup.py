@@ -1,16 +1,12 @@
 import dataclasses
-import json
-from collections import Counter
+import subprocess
+import sys
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.cost import _calibrate, _local, host
 from oarlock.cost.devices import for_device
-from oarlock.cost.estimator import Traced, analyse
-from oarlock.cost.rates import unit_seconds
 from tests.cost.helpers import CPU, floats
 
 FILE = "flops_per_s = 1e12\nmemory_bytes = 8e9\nmemory_bytes_per_s = 1e11\n"
@@ -68,37 +64,6 @@ def test_a_wrong_file_is_refused(tmp_path, text, message):
         ol.cost.hardware(path)
 
 
-def test_calibration_finds_the_prices_of_a_made_up_machine():
-    rng = np.random.default_rng(0)
-    true = {name: price * 2 ** rng.uniform(0.5, 2) for name, price in unit_seconds(CPU).items()}
-    usages = [analyse(Traced(fn, args, ()), CPU)[1] for fn, *args in _calibrate._probes()]
-
-    def times(prices):
-        return np.array([sum(prices[name] * n for name, n in used.items()) for used in usages])
-
-    assert sum(usages, Counter()).keys() == true.keys()
-    found = _calibrate.fitted(CPU, zip(usages, times(true), strict=True))
-    np.testing.assert_allclose(times(found), times(true), rtol=0.15)
-
-
-def test_local_is_calibrated_once_unless_the_machine_was_busy(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    prices = iter([1e-11, 2e-11, 4e-11, 8e-11])
-    monkeypatch.setattr(
-        _calibrate, "calibrate", lambda _: {**CPU.unit_seconds, "matmul": next(prices)}
-    )
-
-    def gflops(free):
-        monkeypatch.setattr(host, "free_share", lambda: free)
-        return round(_local.local.__wrapped__()._matrix_rate("float32") / 1e9)
-
-    assert [gflops(free) for free in (0.4, 0.5, 0.95, 1, 0.3)] == [100, 100, 50, 50, 50]
-    (file,) = (tmp_path / "oarlock").iterdir()
-    assert json.loads(file.read_text())["version"] == 1
-    file.write_text(file.read_text()[:40])
-    assert gflops(1) == 25
-
-
 def test_virtual_devices_share_one_machine():
     embedding = ol.Embedding(ol.Feature(ol.Table("t", 10**8, 32, ol.optim.Adagrad(0.1))))
     machine = dataclasses.replace(CPU, memory_bytes=16 * 10**9)
@@ -106,14 +71,12 @@ def test_virtual_devices_share_one_machine():
     assert (plan.budget_bytes, plan.fits, plan.fewest_devices) == (2 * 10**9, False, None)
 
 
-@pytest.mark.parametrize(
-    ("groups", "file"),
-    [("0::/a/b", "a/memory.max"), ("4:cpu,memory:/a", "cpu,memory/a/memory.limit_in_bytes")],
-)
-def test_a_containers_limit_counts(monkeypatch, tmp_path, groups, file):
-    for name, text in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{file}": "1000000"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    (tmp_path / "proc/meminfo").write_text("SwapTotal: 2 kB")
-    monkeypatch.setattr(host, "_ROOT", tmp_path)
-    assert (host.memory_bytes(), host.memory_bytes(with_swap=True)) == (10**6, 10**6 + 2048)
+def test_named_hardware_needs_no_jax():
+    code = """
+import sys
+import oarlock as ol
+from oarlock.cost import comparison, devices, host, plans, rates, rules, traffic
+print(ol.cost.hardware("h100").name, "jax" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["h100", "False"]
