@@ -41,7 +41,7 @@ def find_runs(trace: Trace, index: SiteIndex) -> list[Runs]:
 
     # The start of a waiting operation shows that the one before it has ended. Only an operation
     # outside a loop shows that of the loop, while any may show it of an ordinary operation.
-    depth = np.array([each.depth for each in sites])
+    depth = np.array([len(each.enclosing) for each in sites])
     successor_depth = np.where(is_control_flow, depth, depth.max())[site]
     for max_depth in np.unique(successor_depth).tolist():
         successor_starts = [t.start[depth[site_of_label[t.label]] <= max_depth] for t in tracks]
@@ -54,6 +54,12 @@ def find_runs(trace: Trace, index: SiteIndex) -> list[Runs]:
         order = np.flatnonzero(ordinal == device)
         order = order[np.lexsort((-end[order], start[order]))]
         runs.append(_device_runs(device, site[order], start[order], end[order], is_control_flow))
+    # Without the programs, only the times can tell what ran within a loop.
+    if any(each.category == CONTROL_FLOW and each.loop_depth is None for each in sites):
+        for i, each_device in enumerate(runs):
+            can_enclose = is_control_flow[each_device.site]
+            parent = parents(each_device.start, each_device.duration, can_enclose)
+            runs[i] = each_device._replace(parent=parent)
     return runs
 
 

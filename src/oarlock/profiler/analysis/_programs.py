@@ -83,7 +83,7 @@ class Program:
             dtype=next((tensor.dtype for tensor in main_part.inputs), "f32"),
             shape=_shape_text(instruction),
             loop_depth=[outer.opcode for outer in enclosing].count("while"),
-            depth=len(enclosing),
+            enclosing=tuple(outer.name for outer in enclosing),
         )
 
     def _index_instructions(self) -> None:

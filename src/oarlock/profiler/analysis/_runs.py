@@ -17,6 +17,8 @@ class Runs(NamedTuple):
         start: In picoseconds from the beginning of the trace.
         duration: In picoseconds.
         self_time: The duration, less the time of the operations that ran within this one.
+        parent: The index of the run directly around each, or -1. It is None if the times show no
+            nesting, in which case `Site.enclosing` gives all that there is.
     """
 
     device: str
@@ -25,6 +27,7 @@ class Runs(NamedTuple):
     start: Ints
     duration: Ints
     self_time: Ints
+    parent: Ints | None = None
 
     @staticmethod
     def flat(track: Track, site: Ints) -> "Runs":
@@ -35,7 +38,10 @@ class Runs(NamedTuple):
     def nested(track: Track, site: Ints) -> "Runs":
         """Takes each of a track's events as a run, and one within another's time as part of it."""
         parent = parents(track.start, track.duration)
-        return Runs.flat(track, site)._replace(self_time=subtract_children(track.duration, parent))
+        runs = Runs.flat(track, site)
+        if (parent < 0).all():
+            return runs
+        return runs._replace(self_time=subtract_children(track.duration, parent), parent=parent)
 
     @property
     def end(self) -> Ints:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypedDict, TypeVar
 import numpy as np
 
 from oarlock.cost.devices import Hardware, matrix_rate
+from oarlock.profiler.analysis._call_tree import CallTree
 from oarlock.profiler.analysis._runs import Operations
 from oarlock.profiler.analysis._steps import Steps
 from oarlock.profiler.analysis.results import Group, Node, Op
@@ -24,7 +25,6 @@ class SiteTotal:
 
     site: Site
     occurrences: int = 0
-    total_us: float = 0.0
     self_us: float = 0.0
     per_step_us: float = 0.0
 
@@ -86,6 +86,7 @@ class Totals:
     ) -> None:
         self._hardware = hardware
         self._has_steps = all(len(steps.start) > 0 for _, steps in hosts)
+        self._call_tree = CallTree(operations for operations, _ in hosts)
         self._figures_cache: dict[tuple[SiteTotal, ...], _Figures] = {}
         totals: dict[Site, SiteTotal] = {}
         for operations, steps in hosts:
@@ -161,22 +162,22 @@ class Totals:
     def _add_up(self, totals: Sequence[SiteTotal]) -> _Figures:
         time_by_category: dict[str, float] = collections.defaultdict(float)
         occurrences = 0
-        total_us = self_us = per_step_us = 0.0
+        self_us = per_step_us = 0.0
         flops: int | None = 0
         bytes_accessed: int | None = 0
         for total in totals:
             time_by_category[total.site.category] += total.self_us
             occurrences += total.occurrences
-            total_us += total.total_us
             self_us += total.self_us
             per_step_us += total.per_step_us
             flops = _add_work(flops, total.site.flops, total.occurrences)
             bytes_accessed = _add_work(bytes_accessed, total.site.bytes, total.occurrences)
+        time_within = self._call_tree.time_within([total.site for total in totals])
         least = self._least_times(totals)
         return _Figures(
             category=max(time_by_category, key=time_by_category.__getitem__),
             occurrences=occurrences,
-            total_time_us=total_us,
+            total_time_us=self_us + time_within / PS_PER_US,
             self_time_us=self_us,
             share=self_us / self.self_time_us if self.self_time_us else 0.0,
             time_per_step_us=per_step_us if self._has_steps else None,
@@ -215,17 +216,14 @@ def _add_runs(totals: Sequence[SiteTotal], operations: Operations, steps: Steps)
     """Adds one host's runs to the totals, which are in the order of that host's sites."""
     site = np.concatenate([runs.site for runs in operations.runs])
     start = np.concatenate([runs.start for runs in operations.runs])
-    duration = np.concatenate([runs.duration for runs in operations.runs])
     self_time = np.concatenate([runs.self_time for runs in operations.runs])
     time_per_step = np.where(steps.contain(start), self_time, 0) / max(steps.counts.sum(), 1)
 
     occurrences = np.bincount(site).tolist()
-    total_us = np.bincount(site, duration / PS_PER_US).tolist()
     self_us = np.bincount(site, self_time / PS_PER_US).tolist()
     per_step_us = np.bincount(site, time_per_step / PS_PER_US).tolist()
     for i, total in enumerate(totals):
         total.occurrences += occurrences[i]
-        total.total_us += total_us[i]
         total.self_us += self_us[i]
         total.per_step_us += per_step_us[i]
 

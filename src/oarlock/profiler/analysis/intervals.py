@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.profiler.formats.trace import Ints
+from oarlock.profiler.formats.trace import Ints, Mask
 
 
 class IntervalSet(NamedTuple):
@@ -57,10 +57,11 @@ class IntervalSet(NamedTuple):
         return length_before(end) - length_before(start)
 
 
-def parents(start: Ints, duration: Ints) -> Ints:
+def parents(start: Ints, duration: Ints, can_enclose: Mask | None = None) -> Ints:
     """The index of the innermost interval around each interval, or -1 if there is none.
 
-    The intervals must be sorted by start, and then with the longer first.
+    The intervals must be sorted by start, and then with the longer first. If `can_enclose` is
+    given, only the intervals that it marks can be parents.
     """
     parent = np.full(len(start), -1)
     end = start + duration
@@ -74,7 +75,8 @@ def parents(start: Ints, duration: Ints) -> Ints:
             enclosing.pop()
         if enclosing:
             parent[index] = enclosing[-1]
-        enclosing.append(index)
+        if can_enclose is None or can_enclose[index]:
+            enclosing.append(index)
     return parent
 
 

@@ -21,7 +21,8 @@ class Group:
         name: What they have in common, such as a source line.
         category: The category that takes most of their time, such as "matmul".
         occurrences: How many times they ran.
-        total_time_us: Their time, including that of operations within them, such as a loop's body.
+        total_time_us: Their self time, and that of the other operations within them, such as a
+            loop's body. A body counts once, even if the group has both it and its loop.
         self_time_us: Their time, without that of operations within them.
         share: Their part of the self time of all operations, from 0 to 1.
         time_per_step_us: Their self time in an average step. It is None if there are no steps.

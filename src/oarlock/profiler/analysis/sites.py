@@ -76,7 +76,7 @@ class Site(NamedTuple):
         shape: The type of its result, such as "f32[32,8]".
         loop_depth: How many loops are around it. It is None if the file does not say, or if the
             site's runs do not count the runs of its instruction.
-        depth: How many loops, branches and calls are around it.
+        enclosing: The names of the loops, branches and calls around it, from the outermost in.
     """
 
     name: str
@@ -91,7 +91,7 @@ class Site(NamedTuple):
     dtype: str = "bf16"
     shape: str | None = None
     loop_depth: int | None = None
-    depth: int = 0
+    enclosing: tuple[str, ...] = ()
 
     @property
     def part(self) -> str:
