@@ -41,9 +41,16 @@ def test_loops_branches_and_calls_count_once(tmp_path):
         "elementwise": 20,
     }
     assert totals(nodes(profile.by_program)) == {
-        "all": 107, "f": 107, "outer": 107, "inner": 67,
-        "while.1": 100, "while.2": 60, "conditional.1": 50, "call.1": 40,
-        "dot.1": 37, "add.1": 20,
+        "all": 107,
+        "f": 107,
+        "outer": 107,
+        "inner": 67,
+        "while.1": 100,
+        "while.2": 60,
+        "conditional.1": 50,
+        "call.1": 40,
+        "dot.1": 37,
+        "add.1": 20,
     }
     assert profile.by_category.total_time_us == profile.total_self_time_us == 107
 

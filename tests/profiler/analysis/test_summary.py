@@ -37,9 +37,9 @@ def test_each_moment_of_a_step_goes_to_one_part(steps):
     profile = ol.profiler.read(steps)
     first, second = profile.steps
     assert (first.number, first.time_us, second.count, second.time_us) == (7, 100, 4, 25)
-    assert list(first.parts.values()) == [40, 10, 10, 10, 0, 30]
-    assert list(second.parts.values()) == [10, 0, 0, 0, 25 / 4, 35 / 4]
-    assert list(profile.breakdown.parts.values()) == [80, 10, 10, 10, 25, 65]
+    assert list(first.parts.values()) == [40, 10, 0, 10, 10, 0, 30]
+    assert list(second.parts.values()) == [10, 0, 0, 0, 0, 25 / 4, 35 / 4]
+    assert list(profile.breakdown.parts.values()) == [80, 10, 0, 10, 10, 25, 65]
     assert (profile.step_time_us, profile.mean_step.time_us) == (25, 40)
     assert profile.ops[0].time_per_step_us == 14
     assert [text.split(":")[0] for text in profile.findings] == [

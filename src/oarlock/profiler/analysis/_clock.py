@@ -81,6 +81,7 @@ class Clock:
     def _lesser_parts(self, device: str) -> list[tuple[str, IntervalSet]]:
         """The parts that get only the moments that computing, and those before them, leave over."""
         return [
+            ("copies", self._running(device, "copies")),
             ("collectives", self._running(device, "collectives")),
             ("input_wait", self._running(device, "input_wait")),
             ("compute", self._running(device, CONTROL_FLOW)),

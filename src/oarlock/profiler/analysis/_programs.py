@@ -10,9 +10,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from oarlock.profiler.analysis._copies import Donations, is_copy
 from oarlock.profiler.analysis._work import work_of
 from oarlock.profiler.analysis.sites import (
     CONTROL_FLOW_OPCODES,
+    COPY,
     MATRIX_PRODUCTS,
     Site,
     category_in_scope,
@@ -59,6 +61,8 @@ class Program:
         #: By the same names, the loops, branches and calls around each, from the outermost in.
         self._enclosing: dict[str, tuple[Instruction, ...]] = {}
         self._index_instructions()
+        entry = [self._instructions[name] for name, around in self._enclosing.items() if not around]
+        self._donations = Donations(self._module, entry)
 
     def site(self, name: str) -> Site | None:
         """Describes the instruction with this name. It returns None if there is none."""
@@ -70,9 +74,11 @@ class Program:
         main_part = parts[0]
         origin = self._origin(instruction, parts, enclosing)
         work = work_of(instruction)
+        category = COPY if is_copy(parts) else _category(name, main_part)
+        undonated = self._donations.argument_to_donate(instruction) if category == COPY else None
         return Site(
             name,
-            category=category_in_scope(_category(name, main_part), origin.scope),
+            category=category_in_scope(category, origin.scope),
             program=self._module.name,
             program_id=self._id,
             scope=origin.scope or None,
@@ -84,6 +90,7 @@ class Program:
             shape=_shape_text(instruction),
             loop_depth=[outer.opcode for outer in enclosing].count("while"),
             enclosing=tuple(outer.name for outer in enclosing),
+            undonated_argument=undonated,
         )
 
     def _index_instructions(self) -> None:

@@ -9,6 +9,8 @@ from google.protobuf.message import DecodeError
 from oarlock.profiler.analysis._programs import Program
 from oarlock.profiler.analysis.sites import (
     CONTROL_FLOW,
+    COPY,
+    COPY_OPCODES,
     Site,
     category_in_scope,
     category_of_kernel,
@@ -100,8 +102,12 @@ def _describe_from_stats(label: Label, instruction: InstructionId) -> Site:
     if "/" not in scope:
         scope = ""
     stated_category = label.text("hlo_category")
-    category = category_of_opcode(stated_category or instruction.name.partition(".")[0])
-    if category == "other":
+    # An instruction is named after its opcode, and a fusion of one as "wrapped_" and that.
+    opcode = instruction.name.partition(".")[0]
+    category = category_of_opcode(stated_category or opcode)
+    if opcode.removeprefix("wrapped_") in COPY_OPCODES:
+        category = COPY
+    elif category == "other":
         category = category_of_kernel(f"{stated_category} {instruction.name} {label.name}", scope)
     return Site(
         instruction.name,
@@ -111,6 +117,7 @@ def _describe_from_stats(label: Label, instruction: InstructionId) -> Site:
         program_id=instruction.program_id,
         scope=scope or None,
         source=label.text("source"),
+        undonated_argument=label.text("undonated_argument"),
     )
 
 

@@ -117,6 +117,7 @@ class Totals:
                     shape=site.shape,
                     bound=self._bound(totals),
                     cumulative_share=min(cumulative_share, 1.0),
+                    undonated_argument=site.undonated_argument,
                 )
             )
         return tuple(ops)

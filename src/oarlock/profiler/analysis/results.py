@@ -51,13 +51,15 @@ class Op(Group):
     Attributes:
         program: The program's name, such as "jit_step".
         program_id: An id that tells apart programs with the same name.
-        part: Its part of a `Breakdown`: "compute", "tables", "collectives" or "input_wait".
+        part: Its part of a `Breakdown`: "compute", "tables", "copies", "collectives" or
+            "input_wait".
         scope: The framework's name for it, such as "jit(step)/jvp(mlp)/dot_general".
         source: The innermost "file:line" outside the installed libraries.
         is_inferred: Whether the compiler added it, so that `scope` and `source` are a neighbour's.
         shape: The type of its result, such as "f32[32,8]".
         bound: Which of the hardware's limits it is nearer to: "compute" or "memory".
         cumulative_share: The sum of its share and the shares of all costlier operations.
+        undonated_argument: If it copies an argument only because that is not donated, its name.
     """
 
     program: str | None
@@ -69,6 +71,7 @@ class Op(Group):
     shape: str | None
     bound: str | None
     cumulative_share: float
+    undonated_argument: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +89,7 @@ class Breakdown:
         time_us: The whole time, which is the sum of the other fields.
         compute_us: Operations that belong to no other part.
         tables_us: Lookups and updates of embedding tables.
+        copies_us: Copies of arrays that computing does not hide.
         collectives_us: Communication between devices that computing does not hide.
         input_wait_us: Waiting for a batch. It is None if the profile marks no such waits.
         compilation_us: Waiting for the compiler. It is None if the profile does not record that.
@@ -95,6 +99,7 @@ class Breakdown:
     time_us: float
     compute_us: float
     tables_us: float
+    copies_us: float
     collectives_us: float
     input_wait_us: float | None
     compilation_us: float | None
@@ -106,6 +111,7 @@ class Breakdown:
         return {
             "compute": self.compute_us,
             "tables": self.tables_us,
+            "copies": self.copies_us,
             "collectives": self.collectives_us,
             "input wait": self.input_wait_us,
             "compilation": self.compilation_us,

@@ -14,15 +14,18 @@ from oarlock.cost.rules import kind_of
 CONTROL_FLOW = "control flow"
 COLLECTIVE = "collective"
 INFEED = "infeed"
+COPY = "copy"
 #: The categories that run on a device's matrix units.
 MATRIX_PRODUCTS = "matmul", "convolution"
 #: The HLO instructions that run other computations: loops, branches and calls.
 CONTROL_FLOW_OPCODES = "while", "conditional", "call"
+COPY_OPCODES = frozenset({"copy", "copy-start", "copy-done"})
 
 #: The categories whose time is not "compute" in a breakdown, and the part that it goes to.
 _PART_OF_CATEGORY = {
     "table lookup": "tables",
     "table update": "tables",
+    COPY: "copies",
     COLLECTIVE: "collectives",
     INFEED: "input_wait",
 }
@@ -77,6 +80,7 @@ class Site(NamedTuple):
         loop_depth: How many loops are around it. It is None if the file does not say, or if the
             site's runs do not count the runs of its instruction.
         enclosing: The names of the loops, branches and calls around it, from the outermost in.
+        undonated_argument: For a copy, the argument whose donation would make it needless.
     """
 
     name: str
@@ -92,6 +96,7 @@ class Site(NamedTuple):
     shape: str | None = None
     loop_depth: int | None = None
     enclosing: tuple[str, ...] = ()
+    undonated_argument: str | None = None
 
     @property
     def part(self) -> str:
@@ -134,8 +139,11 @@ def category_of_kernel(name: str, scope: str | None) -> str:
 
 
 def category_in_scope(category: str, scope: str) -> str:
-    """Returns "table lookup" or "table update" for an operation within one, or else `category`."""
-    if category in (COLLECTIVE, CONTROL_FLOW):
+    """Returns "table lookup" or "table update" for an operation within one, or else `category`.
+
+    A copy stays a copy. The compiler adds it, and its scope is only that of a neighbour.
+    """
+    if category in (COLLECTIVE, CONTROL_FLOW, COPY):
         return category
     table_call = _TABLE_SCOPE.search(scope)
     return f"table {table_call[1]}" if table_call else category

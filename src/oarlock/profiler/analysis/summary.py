@@ -183,7 +183,7 @@ class Summary:
 
     @property
     def findings(self) -> tuple[str, ...]:
-        """The three largest costs, each as a sentence."""
+        """The three largest costs in words, and any other missing donation that takes time."""
         return findings(self.breakdown, self._totals)
 
     @functools.cached_property
@@ -207,6 +207,7 @@ class Summary:
             time_us=sum(times.values()),
             compute_us=times["compute"],
             tables_us=times["tables"],
+            copies_us=times["copies"],
             collectives_us=times["collectives"],
             input_wait_us=times["input_wait"] if knows_input_wait else None,
             compilation_us=times["compilation"] if knows_compilation else None,

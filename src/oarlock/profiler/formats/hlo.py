@@ -108,6 +108,17 @@ class Module:
         self.name = text(self._proto.name)
         self.entry_id: int = self._proto.entry_computation_id
 
+    @property
+    def donated_parameters(self) -> set[int]:
+        """The numbers of the entry computation's parameters whose memory the program may reuse."""
+        entries = [*self._proto.input_output_alias.entries, *self._proto.buffer_donor.entries]
+        return {entry.parameter_number for entry in entries}
+
+    def result_of(self, entry: Sequence[Instruction]) -> Instruction:
+        """Picks the instruction that gives the program's result from the entry computation's."""
+        root_id = self._computations[self.entry_id].root_id
+        return next((each for each in entry if each.proto.id == root_id), entry[-1])
+
     def instructions(self, computation_id: int) -> list[Instruction]:
         """A computation's instructions, each after its operands."""
         protos = self._computations[computation_id].instructions

@@ -38,6 +38,7 @@ DEVICE_STATS = HOST_STATS | {
     "bytes_accessed",
     "memcpy_details",
     "memset_details",
+    "undonated_argument",
 }
 #: The stats with an event's times by a TPU's own clock. XLA stretches the ordinary times to fit the
 #: host's clock, so much that events overlap. So the host's clock only places a track's first event.

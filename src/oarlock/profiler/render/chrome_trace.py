@@ -86,7 +86,7 @@ def _serialized_events(row: Row, pid: int, tids: Ints) -> Iterator[str]:
 
 
 def _shared_fields(description: Site | Label) -> JsonObject:
-    """An event's name, its category and, last, its arguments, which have XLA's names."""
+    """An event's name, its category and, last, its arguments, by XLA's names if it has any."""
     if isinstance(description, Label):
         stats = {key: str(value) for key, value in description.stats.items()}
         return {"name": description.name, "cat": stats.pop("cat", ""), "args": stats}
@@ -100,6 +100,7 @@ def _shared_fields(description: Site | Label) -> JsonObject:
         "shape": site.shape,
         "flops": site.flops,
         "bytes_accessed": site.bytes,
+        "undonated_argument": site.undonated_argument,
     }
     known_args = {key: value for key, value in args.items() if value is not None}
     return {"name": site.name, "cat": site.category, "args": known_args}
