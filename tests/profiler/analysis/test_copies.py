@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from tests.profiler.traces import command, on_tpu, op, write
+from tests.profiler.traces import command, event, on_tpu, op, write
 
 ROWS = 100_000
 TABLE = f"f32[{ROWS},16]"
@@ -112,3 +112,35 @@ def test_a_missing_donation_is_named_below_the_three_largest_costs(tmp_path, cop
     extra = ol.profiler.read(write(tmp_path / "a.xplane.pb", on_tpu(*ops))).findings[3:]
     expected = ["6.2% of the time (20.0 µs): jit_f copies its arguments `a`, `b`"]
     assert [text.partition(" in every call")[0] for text in extra] == (expected if is_named else [])
+
+
+def test_a_gpu_is_not_idle_while_it_copies(tmp_path):
+    copying = [
+        event("MemcpyH2D", 0, 40, memcpy_details="size:4"),
+        # Half of this is hidden behind the product.
+        event("MemcpyD2H", 60, 20, memcpy_details="size:4"),
+        event("Memset", 85, 3, memset_details="size:4"),
+        event("__amd_rocclr_copyBuffer.kd", 88, 2),
+    ]
+    computing = [op("dot.1", 50, 20), event("another_librarys_kernel", 95, 5)]
+    planes = {
+        "/device:GPU:0": {"Stream #1(Compute)": computing, "Stream #2(Memcpy)": copying},
+        "/device:GPU:1": {"Stream #3(Memcpy)": copying[:1]},
+        "/host:CPU": {"python": [event("train", 0, 100, step_num=1)]},
+    }
+    profile = ol.profiler.read(write(tmp_path / "a.xplane.pb", planes))
+    profile.write_chrome_trace(tmp_path / "a.json")
+    for times in (
+        profile.breakdown,
+        profile.mean_step,
+        ol.profiler.read(tmp_path / "a.json").breakdown,
+    ):
+        assert (times.copies_us, times.compute_us, times.idle_us) == (40 + 10 + 3 + 2, 25, 20)
+    assert [op.name for op in profile.ops] == ["dot.1"]
+    assert profile.findings[0].startswith("55.0% of the time (55.0 µs): The devices copy memory")
+    assert "20.0% of the time (20.0 µs): dot.1" in "".join(profile.findings)
+    assert profile.notes == (
+        "65.0 µs of memory copies count as copies, but not as operations.",
+        "5.00 µs of kernels outside any program count as compute, but not as operations.",
+        "40.0 µs on GPUs that ran no operation are left out.",
+    )

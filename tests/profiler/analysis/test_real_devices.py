@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import gzip
+import itertools
 import json
 import re
 
@@ -48,10 +50,37 @@ def test_without_hlo_the_operations_are_kernels(read, public_data):
     assert profile.framework_ops[0].name.startswith("replica_")
 
 
-def test_idle_time_is_xprofs(read, public_data):
-    expected = reference(public_data, "gpu_mi300_jax_attention")["framework_op_stats_device"]
-    idle_us = read("gpu_mi300_jax_attention.xplane.pb").breakdown.idle_us
-    assert idle_us == pytest.approx(expected["idle_us"], rel=1e-3)
+@pytest.mark.parametrize("suffix", ["xplane.pb", "converted.trace.json.gz"])
+def test_xprofs_idle_time_is_our_idle_time_and_copies(read, public_data, suffix):
+    expected = reference(public_data, "gpu_mi300_jax_attention")
+    copy_stream = expected["raw_device_lines"]["/device:GPU:0"]["Stream #17(Kernel)"]
+    breakdown = read(f"gpu_mi300_jax_attention.{suffix}").breakdown
+    assert breakdown.copies_us == pytest.approx(copy_stream["total_us"])
+    xprofs_idle_us = expected["framework_op_stats_device"]["idle_us"]
+    assert breakdown.idle_us + breakdown.copies_us == pytest.approx(xprofs_idle_us)
+
+
+@pytest.mark.parametrize("name", ["kineto_a100_alexnet.json.gz", "kineto_a100_embeddings.json.gz"])
+def test_pytorch_copies_against_a_sweep_over_the_events(read, public_data, name):
+    changes = []
+    trace = json.loads(gzip.decompress((public_data / "traces" / name).read_bytes()))
+    for event in trace["traceEvents"]:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            kind = "kernel" if event["cat"] == "kernel" else "copy"
+            changes += [(event["ts"], kind, 1), (event["ts"] + event["dur"], kind, -1)]
+    running, only_copying_us = collections.Counter(), 0
+    for (time, kind, change), (next_time, _, _) in itertools.pairwise(sorted(changes)):
+        running[kind] += change
+        if running["copy"] > 0 and running["kernel"] == 0:
+            only_copying_us += next_time - time
+    assert read(name).breakdown.copies_us == only_copying_us > 40_000
+
+
+@pytest.mark.parametrize("name", ["gpu_v100_tf.xplane.pb", "gpu_mi300_jax_conv_8dev.xplane.pb"])
+def test_copies_are_in_the_breakdown_but_not_among_the_operations(read, name):
+    profile = read(name)
+    assert profile.breakdown.copies_us > 50
+    assert "copy" not in {op.category for op in profile.ops}
 
 
 def test_xprofs_chrome_trace_gives_the_same_total(read):
@@ -86,6 +115,9 @@ def test_a_tpu_file_has_its_roofline_and_steps(read):
     assert added.roofline_share == pytest.approx(8 * added.flops / 1638e9 / 3.190582, rel=1e-4)
     assert added.bound == "memory"
     assert ops["copy-start"].roofline_share is None
+    # Its copies move arrays to the host's memory and back, which no donation would avoid.
+    assert profile.by_category.children[0].name == "copy"
+    assert {op.undonated_argument for op in profile.ops} == {None}
     assert profile.step_time_us == pytest.approx(784_000, rel=0.01)
 
 

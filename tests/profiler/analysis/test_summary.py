@@ -105,5 +105,6 @@ def test_a_pytorch_kernel_gets_its_operators_scope_and_work(tmp_path):
     assert profile.framework_ops[0].flops == product.flops
     assert (profile.peaks.name, profile.step_time_us) == ("h100", 100)
     assert profile.notes[0].startswith("9.00 µs of memory copies")
+    assert (profile.breakdown.copies_us, profile.breakdown.idle_us) == (9, 100 - 32 - 9)
     on_cpu = ol.profiler.read(write_chrome(tmp_path / "b.json", events[:3]))
     assert [(op.name, op.flops) for op in on_cpu.ops] == [("aten::addmm", product.flops)]

@@ -4,7 +4,7 @@ A loop's total time includes its body's. So the total of a group that has both i
 members' totals. It is the self time of all that ran in the group or within it, each counted once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,13 +30,15 @@ class _Call:
 class CallTree:
     """The nesting of the operations of all hosts."""
 
-    def __init__(self, hosts: Iterable[Operations]) -> None:
+    def __init__(self, hosts: Sequence[Operations]) -> None:
         self._root = _Call()
         #: Every call, each after its parent.
         self._calls = [self._root]
         self._calls_of_site: dict[Site, list[_Call]] = {}
         #: The sites that have any operation within them.
         self._enclosing_sites: set[Site] = set()
+        if not any(_has_nesting(operations) for operations in hosts):
+            return
         for operations in hosts:
             by_name = {(site.program_id, site.name): site for site in operations.sites}
             for runs in operations.runs:
@@ -100,3 +102,8 @@ class CallTree:
                 position += child.total_time
                 if child.children:
                     self._enclosing_sites.add(site)
+
+
+def _has_nesting(operations: Operations) -> bool:
+    in_time = any(runs.parent is not None for runs in operations.runs)
+    return in_time or any(site.enclosing for site in operations.sites)

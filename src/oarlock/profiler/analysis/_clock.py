@@ -16,6 +16,10 @@ from oarlock.profiler.analysis.intervals import IntervalSet
 from oarlock.profiler.analysis.sites import CONTROL_FLOW
 from oarlock.profiler.formats.trace import Ints, Mask, Trace, Track
 
+#: The parts for what a GPU does besides operations. A breakdown adds them to copies and compute.
+OTHER_COPIES = "other copies"
+OTHER_KERNELS = "other kernels"
+
 #: The events in which the host waits for a batch: Oarlock's, tf.data's and PyTorch's.
 _INPUT_WAIT = re.compile(r"input wait$|IteratorGetNext|enumerate\(DataLoader\)")
 #: The events in which JAX traces, lowers or compiles a function.
@@ -36,6 +40,7 @@ class Clock:
     def __init__(self, operations: Operations) -> None:
         trace = operations.trace
         self._runs = operations.runs
+        self._other_work = operations.other_work
         # A loop is kept apart from "compute", so that it does not hide the parts within it.
         self._part_of_site = np.array(
             [CONTROL_FLOW if s.category == CONTROL_FLOW else s.part for s in operations.sites]
@@ -49,13 +54,22 @@ class Clock:
     @property
     def span(self) -> tuple[int, int]:
         """The first and the last moment of all that it counts, in picoseconds."""
-        counted: list[Runs | IntervalSet] = [*self._runs, self._host_waits, self._host_compiles]
+        counted: list[Runs | Track | IntervalSet] = [
+            *self._runs,
+            *self._other_work.copies,
+            *self._other_work.kernels,
+            self._host_waits,
+            self._host_compiles,
+        ]
         first = np.concatenate([intervals.start for intervals in counted]).min()
         last = np.concatenate([intervals.end for intervals in counted]).max()
         return int(first), int(last)
 
     def split(self, start: Ints, end: Ints) -> dict[str, NDArray[np.float64]]:
-        """Each part's picoseconds within each interval, summed over the devices."""
+        """Each part's picoseconds within each interval, summed over the devices.
+
+        The parts are those of a `Breakdown`, with OTHER_COPIES and OTHER_KERNELS kept apart.
+        """
         totals: dict[str, NDArray[np.float64]]
         totals = collections.defaultdict(lambda: np.zeros(len(start)))
         for device in self.devices:
@@ -71,9 +85,10 @@ class Clock:
             totals["compute"] += compute_time - both_time / 2
 
             for part, intervals in self._lesser_parts(device):
-                assigned = assigned.union(intervals)
                 time_before = assigned_time
-                assigned_time = assigned.overlap(start, end)
+                if not intervals.is_empty:
+                    assigned = assigned.union(intervals)
+                    assigned_time = assigned.overlap(start, end)
                 totals[part] += assigned_time - time_before
             totals["idle"] += end - start - assigned_time
         return totals
@@ -83,6 +98,8 @@ class Clock:
         return [
             ("copies", self._running(device, "copies")),
             ("collectives", self._running(device, "collectives")),
+            (OTHER_KERNELS, _all_moments(self._other_work.kernels, device)),
+            (OTHER_COPIES, _all_moments(self._other_work.copies, device)),
             ("input_wait", self._running(device, "input_wait")),
             ("compute", self._running(device, CONTROL_FLOW)),
             ("compilation", self._host_compiles),
@@ -99,6 +116,16 @@ class Clock:
 def _events_named(trace: Trace, pattern: re.Pattern[str]) -> IntervalSet:
     is_named = trace.labels_named(pattern)
     return _moments_of([(track, is_named[track.label]) for track in trace.tracks])
+
+
+def _all_moments(tracks: Sequence[Track], device: str) -> IntervalSet:
+    """The moments that are covered by any event of one device's tracks."""
+    empty = np.zeros(0, np.int64)
+    of_device = [track for track in tracks if track.process == device]
+    return IntervalSet.of(
+        np.concatenate([empty, *(track.start for track in of_device)]),
+        np.concatenate([empty, *(track.end for track in of_device)]),
+    )
 
 
 def _moments_of(selections: Sequence[tuple[Runs | Track, Mask]]) -> IntervalSet:

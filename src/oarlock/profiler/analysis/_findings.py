@@ -1,24 +1,28 @@
 """Puts a profile's largest costs into words."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.html.numbers import format_share, format_time
+from oarlock.profiler.analysis._clock import OTHER_COPIES, OTHER_KERNELS
 from oarlock.profiler.analysis._totals import Totals
-from oarlock.profiler.analysis.results import Breakdown, Group
+from oarlock.profiler.analysis.results import Group
 from oarlock.profiler.analysis.sites import Site, shorten
 
 _FINDING_COUNT = 3
 #: A missing donation is so easy to fix that it is named from this share of the time, at any rank.
 _MIN_DONATION_SHARE = 0.01
 _MAX_NAMED_ARGUMENTS = 4
-#: What to say of each part of a breakdown in which the devices run no operation.
-_WAITS = {
-    "input wait": "The devices wait for input. Prepare batches faster, or further ahead.",
+#: What to say of each part of the time in which the devices run no operation.
+_OUTSIDE_OPERATIONS = {
+    "input_wait": "The devices wait for input. Prepare batches faster, or further ahead.",
     "compilation": "The devices wait for compilation. If steps have run before, a shape or a "
     "static argument has changed.",
     "idle": "The devices are idle while the host does other work. The timeline shows what.",
+    OTHER_COPIES: "The devices copy memory, to or from the host or between buffers, and compute "
+    "nothing meanwhile. Keep arrays on the devices, or send them ahead of time.",
+    OTHER_KERNELS: "The devices run kernels outside any program. The timeline shows which.",
 }
 
 
@@ -28,21 +32,27 @@ class _Cost(NamedTuple):
     description: str
 
 
-def findings(breakdown: Breakdown, totals: Totals) -> tuple[str, ...]:
-    """Ranks the program's source lines, needless copies and waits together, by time on the clock."""
-    costs = [_Cost(breakdown.parts[name] or 0.0, text) for name, text in _WAITS.items()]
+def findings(time_by_part: Mapping[str, float], totals: Totals) -> tuple[str, ...]:
+    """Ranks source lines, needless copies and waits together, by their time on the clock.
+
+    Args:
+        time_by_part: The microseconds of each part that `Clock.split` gives, for the whole profile.
+        totals: The operations' times.
+    """
+    whole_us = sum(time_by_part.values())
+    costs = [_Cost(time_by_part[part], text) for part, text in _OUTSIDE_OPERATIONS.items()]
     # Operations may run side by side, so each gets its share of the time in which any runs.
-    busy_us = breakdown.time_us - sum(cost.time_us for cost in costs)
+    busy_us = whole_us - sum(cost.time_us for cost in costs)
     for group in totals.groups(_place)[:_FINDING_COUNT]:
         costs.append(_Cost(busy_us * group.share, _describe(group)))
     donations = _missing_donations(totals, busy_us)
     ranked = sorted(costs + donations, key=lambda cost: -cost.time_us)
     shown = [cost for cost in ranked[:_FINDING_COUNT] if cost.time_us]
     for cost in ranked[_FINDING_COUNT:]:
-        if cost in donations and cost.time_us > _MIN_DONATION_SHARE * breakdown.time_us:
+        if cost in donations and cost.time_us > _MIN_DONATION_SHARE * whole_us:
             shown.append(cost)
     return tuple(
-        f"{format_share(time_us / breakdown.time_us)} of the time ({format_time(time_us)}): {text}"
+        f"{format_share(time_us / whole_us)} of the time ({format_time(time_us)}): {text}"
         for time_us, text in shown
     )
 

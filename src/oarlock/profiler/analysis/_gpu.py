@@ -1,41 +1,98 @@
 """Finds the operations on GPUs, where each event of a stream is a kernel or a memory copy.
 
 The operations are the same as XProf's, so that the totals agree. If the kernels belong to HLO
-instructions, an operation is an instruction. Otherwise it is a kernel.
+instructions, an operation is an instruction. Otherwise it is a kernel. The rest of what a GPU does
+is in no table of operations, but it is not idle time either, so the breakdown counts it.
 """
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from oarlock.html.numbers import format_time
 from oarlock.profiler.analysis import _pytorch
-from oarlock.profiler.analysis._runs import Runs
+from oarlock.profiler.analysis._runs import OtherWork, Runs
 from oarlock.profiler.analysis._site_index import InstructionId, SiteIndex
-from oarlock.profiler.analysis.sites import Site, category_of_kernel
+from oarlock.profiler.analysis.sites import MEMORY_COPY_NAME, Site, category_of_kernel
 from oarlock.profiler.formats.trace import PS_PER_US, Label, Mask, Trace, Track
+
+#: PyTorch's categories for events on a stream that mark a wait or a scope, and are no work.
+_MARKER_CATEGORIES = "cuda_sync", "gpu_user_annotation"
 
 
 def find_runs(trace: Trace, index: SiteIndex) -> list[Runs]:
     """The runs on each stream that has any operations."""
-    if trace.labels_in_category("kernel").any():
-        streams = trace.tracks_named(r"/device:GPU:")
-        _note_left_out(trace, streams, trace.labels_in_category("gpu_memcpy", "gpu_memset"))
-        return _pytorch.find_kernel_runs(trace, streams, index)
+    streams = _streams(trace)
+    if not streams:
+        return []
+    tracks = _select(streams, _operation_labels(trace, streams))
+    if _is_from_pytorch(trace):
+        return _pytorch.find_kernel_runs(trace, tracks, index)
+    if _has_instructions(trace, streams):
+        return _instruction_runs(trace, tracks, index)
+    site_of_label = index.add_labels(tracks, _describe_kernel)
+    return [Runs.flat(track, site_of_label[track.label]) for track in tracks]
 
-    streams = trace.tracks_named(r".*/device:GPU:", r"(?i)stream #?\d")
+
+def find_other_work(trace: Trace, devices: Collection[str]) -> OtherWork:
+    """What GPUs did besides operations. The trace's notes get its time.
+
+    Args:
+        trace: The host's events.
+        devices: Those that ran operations. Any other would only lower the average of the devices.
+    """
+    streams = _streams(trace)
+    if not streams:
+        return OtherWork(copies=[], kernels=[])
+    is_other = ~_operation_labels(trace, streams) & ~trace.labels_in_category(*_MARKER_CATEGORIES)
+    is_copy = _copy_labels(trace) | trace.labels_named(MEMORY_COPY_NAME)
+    counted = [stream for stream in streams if stream.process in devices]
+    work = OtherWork(
+        copies=_select(counted, is_other & is_copy), kernels=_select(counted, is_other & ~is_copy)
+    )
+    _note_time(trace, work.copies, "of memory copies count as copies, but not as operations")
+    _note_time(
+        trace,
+        work.kernels,
+        "of kernels outside any program count as compute, but not as operations",
+    )
+    uncounted = [stream for stream in streams if stream.process not in devices]
+    _note_time(trace, _select(uncounted, is_other), "on GPUs that ran no operation are left out")
+    return work
+
+
+def _is_from_pytorch(trace: Trace) -> bool:
+    return bool(trace.labels_in_category("kernel").any())
+
+
+def _has_instructions(trace: Trace, streams: Iterable[Track]) -> bool:
     is_instruction = trace.labels_with("hlo_op")
-    if any(is_instruction[stream.label].any() for stream in streams):
-        _note_left_out(trace, streams, ~is_instruction)
-        return _instruction_runs(trace, _select(streams, is_instruction), index)
+    return any(is_instruction[stream.label].any() for stream in streams)
 
-    is_copy = trace.labels_with("memcpy_details") | trace.labels_with("memset_details")
-    _note_left_out(trace, streams, is_copy)
-    kernels = _select(streams, ~is_copy)
-    site_of_label = index.add_labels(kernels, _describe_kernel)
-    return [Runs.flat(track, site_of_label[track.label]) for track in kernels]
+
+def _streams(trace: Trace) -> list[Track]:
+    """The GPUs' streams, without the tracks that XLA's tools derive from them."""
+    tracks = trace.tracks_named(r".*/device:GPU:")
+    if tracks and _is_from_pytorch(trace):
+        return tracks
+    return [track for track in tracks if re.match(r"(?i)stream #?\d", track.thread)]
+
+
+def _operation_labels(trace: Trace, streams: Iterable[Track]) -> Mask:
+    """Which labels are those of operations, if they are on a stream."""
+    if _is_from_pytorch(trace):
+        return trace.labels_in_category("kernel")
+    if _has_instructions(trace, streams):
+        return trace.labels_with("hlo_op")
+    return ~_copy_labels(trace) & ~trace.labels_in_category(*_MARKER_CATEGORIES)
+
+
+def _copy_labels(trace: Trace) -> Mask:
+    """Which labels the file marks as a memcpy or a memset."""
+    from_xla = trace.labels_with("memcpy_details") | trace.labels_with("memset_details")
+    return from_xla | trace.labels_in_category("gpu_memcpy", "gpu_memset")
 
 
 def _select(streams: Iterable[Track], labels: Mask) -> list[Track]:
@@ -44,13 +101,10 @@ def _select(streams: Iterable[Track], labels: Mask) -> list[Track]:
     return [track for track in selected if not track.is_empty]
 
 
-def _note_left_out(trace: Trace, streams: Iterable[Track], labels: Mask) -> None:
-    time = sum(int(track.duration.sum()) for track in _select(streams, labels))
+def _note_time(trace: Trace, tracks: Iterable[Track], rest_of_sentence: str) -> None:
+    time = sum(int(track.duration.sum()) for track in tracks)
     if time:
-        trace.notes.append(
-            f"{format_time(time / PS_PER_US)} of memory copies, and of kernels outside any "
-            "program, are left out."
-        )
+        trace.notes.append(f"{format_time(time / PS_PER_US)} {rest_of_sentence}.")
 
 
 def _instruction_runs(trace: Trace, tracks: Sequence[Track], index: SiteIndex) -> list[Runs]:

@@ -24,8 +24,9 @@ def find_operations(trace: Trace) -> Operations:
     for find_runs in _FINDERS:
         runs = find_runs(trace, index)
         if runs:
-            return Operations(trace, index.sites, runs)
-    return Operations(trace, [], [])
+            break
+    other_work = _gpu.find_other_work(trace, devices={each.device for each in runs})
+    return Operations(trace, index.sites, runs, other_work)
 
 
 def _find_tpu_runs(trace: Trace, index: SiteIndex) -> list[Runs]:

@@ -39,10 +39,9 @@ class _Caller(NamedTuple):
 _NO_CALLER = _Caller()
 
 
-def find_kernel_runs(trace: Trace, streams: Sequence[Track], index: SiteIndex) -> list[Runs]:
-    """The runs of kernels on each stream that has any."""
+def find_kernel_runs(trace: Trace, tracks: Sequence[Track], index: SiteIndex) -> list[Runs]:
+    """The runs for some tracks, each of which has the kernels of one stream."""
     caller_by_link = _callers(trace)
-    is_kernel = trace.labels_in_category("kernel")
     known_sites: dict[tuple[int, int | None, str | None, bool], int] = {}
 
     def site_index(label: int, caller: _Caller, is_main: bool) -> int:
@@ -54,10 +53,7 @@ def find_kernel_runs(trace: Trace, streams: Sequence[Track], index: SiteIndex) -
         return known_sites[key]
 
     runs = []
-    for stream in streams:
-        kernels = stream.select(is_kernel)
-        if kernels.is_empty:
-            continue
+    for kernels in tracks:
         callers = [caller_by_link.get(link, _NO_CALLER) for link in kernels.link.tolist()]
         # A call may launch several kernels, and its work is counted with the longest of them.
         shortest_first = kernels.duration.argsort(kind="stable").tolist()

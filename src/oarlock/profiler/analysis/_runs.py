@@ -48,6 +48,18 @@ class Runs(NamedTuple):
         return self.start + self.duration
 
 
+class OtherWork(NamedTuple):
+    """What GPUs did besides operations. Each track has some of the events of one stream.
+
+    Attributes:
+        copies: Copies and fills of memory that belong to no HLO instruction.
+        kernels: Kernels outside any program, in a trace whose operations are HLO instructions.
+    """
+
+    copies: list[Track]
+    kernels: list[Track]
+
+
 class Operations(NamedTuple):
     """All that ran on one host's devices.
 
@@ -55,8 +67,10 @@ class Operations(NamedTuple):
         trace: The host's events, of which the operations are some.
         sites: Each distinct operation.
         runs: Their runs, for each device or stream that has any.
+        other_work: What else kept those devices busy.
     """
 
     trace: Trace
     sites: list[Site]
     runs: list[Runs]
+    other_work: OtherWork

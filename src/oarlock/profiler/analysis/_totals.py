@@ -86,7 +86,7 @@ class Totals:
     ) -> None:
         self._hardware = hardware
         self._has_steps = all(len(steps.start) > 0 for _, steps in hosts)
-        self._call_tree = CallTree(operations for operations, _ in hosts)
+        self._call_tree = CallTree([operations for operations, _ in hosts])
         self._figures_cache: dict[tuple[SiteTotal, ...], _Figures] = {}
         totals: dict[Site, SiteTotal] = {}
         for operations, steps in hosts:
@@ -156,9 +156,10 @@ class Totals:
     def _figures(self, totals: Sequence[SiteTotal]) -> _Figures:
         # Most groups recur, from one view to the next and down the branches of a tree.
         key = tuple(totals)
-        if key not in self._figures_cache:
-            self._figures_cache[key] = self._add_up(totals)
-        return self._figures_cache[key]
+        figures = self._figures_cache.get(key)
+        if figures is None:
+            figures = self._figures_cache[key] = self._add_up(totals)
+        return figures
 
     def _add_up(self, totals: Sequence[SiteTotal]) -> _Figures:
         time_by_category: dict[str, float] = collections.defaultdict(float)
@@ -175,17 +176,17 @@ class Totals:
             bytes_accessed = _add_work(bytes_accessed, total.site.bytes, total.occurrences)
         time_within = self._call_tree.time_within([total.site for total in totals])
         least = self._least_times(totals)
-        return _Figures(
-            category=max(time_by_category, key=time_by_category.__getitem__),
-            occurrences=occurrences,
-            total_time_us=self_us + time_within / PS_PER_US,
-            self_time_us=self_us,
-            share=self_us / self.self_time_us if self.self_time_us else 0.0,
-            time_per_step_us=per_step_us if self._has_steps else None,
-            flops=flops,
-            bytes_accessed=bytes_accessed,
-            roofline_share=least.overall_s * 1e6 / self_us if least and self_us else None,
-        )
+        return {
+            "category": max(time_by_category, key=time_by_category.__getitem__),
+            "occurrences": occurrences,
+            "total_time_us": self_us + time_within / PS_PER_US,
+            "self_time_us": self_us,
+            "share": self_us / self.self_time_us if self.self_time_us else 0.0,
+            "time_per_step_us": per_step_us if self._has_steps else None,
+            "flops": flops,
+            "bytes_accessed": bytes_accessed,
+            "roofline_share": least.overall_s * 1e6 / self_us if least and self_us else None,
+        }
 
     def _bound(self, totals: Sequence[SiteTotal]) -> str | None:
         least = self._least_times(totals)

@@ -4,7 +4,6 @@ Times are in microseconds. A figure that the file does not give is None, and nev
 of the fields are also the keys of the JSON report.
 """
 
-import dataclasses
 from dataclasses import dataclass
 
 from oarlock._base.types import Json
@@ -89,7 +88,7 @@ class Breakdown:
         time_us: The whole time, which is the sum of the other fields.
         compute_us: Operations that belong to no other part.
         tables_us: Lookups and updates of embedding tables.
-        copies_us: Copies of arrays that computing does not hide.
+        copies_us: Copies of arrays, and a GPU's transfers and fills, that computing does not hide.
         collectives_us: Communication between devices that computing does not hide.
         input_wait_us: Waiting for a batch. It is None if the profile marks no such waits.
         compilation_us: Waiting for the compiler. It is None if the profile does not record that.
@@ -170,15 +169,18 @@ class Change:
     change_us: float | None
 
 
+_RECORDS = Group, Breakdown, Peaks, Change
+
+
 def to_json(value: object) -> Json:
     """A record, a tuple of records or a plain value, in the form that `json.dumps` takes.
 
     `dataclasses.asdict` would do the same, but its deep copies are slow.
     """
-    if isinstance(value, tuple):
-        return [to_json(item) for item in value]
     if isinstance(value, Node):
-        return vars(value) | {"children": to_json(value.children)}
-    if dataclasses.is_dataclass(value):
+        return vars(value) | {"children": list(map(to_json, value.children))}
+    if isinstance(value, tuple):
+        return list(map(to_json, value))
+    if isinstance(value, _RECORDS):
         return dict(vars(value))
     return value

@@ -20,6 +20,8 @@ MATRIX_PRODUCTS = "matmul", "convolution"
 #: The HLO instructions that run other computations: loops, branches and calls.
 CONTROL_FLOW_OPCODES = "while", "conditional", "call"
 COPY_OPCODES = frozenset({"copy", "copy-start", "copy-done"})
+#: The names of a GPU's copies and fills of memory. AMD's runtime does some of them with kernels.
+MEMORY_COPY_NAME = re.compile(r"(?i)mem(cpy|set)|__amd_rocclr_(copy|fill)Buffer")
 
 #: The categories whose time is not "compute" in a breakdown, and the part that it goes to.
 _PART_OF_CATEGORY = {
@@ -192,6 +194,8 @@ def shorten(name: str, width: int = 100) -> str:
 def _guess_category(name: str, caller: str) -> str:
     if re.search(r"nccl|rccl", name, re.IGNORECASE):
         return COLLECTIVE
+    if MEMORY_COPY_NAME.match(name):
+        return COPY
     # FBGEMM, PyTorch's library for tables, has "gemm" in its name whatever a kernel does.
     words = f"{name} {caller}".lower().replace("fbgemm", "")
     if "embedding" in words:

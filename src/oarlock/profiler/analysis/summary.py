@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.cost.devices import Hardware, matrix_rate
-from oarlock.profiler.analysis._clock import Clock
+from oarlock.profiler.analysis._clock import OTHER_COPIES, OTHER_KERNELS, Clock
 from oarlock.profiler.analysis._findings import findings
 from oarlock.profiler.analysis._hardware import identify_device
 from oarlock.profiler.analysis._operations import find_operations
@@ -118,7 +118,8 @@ class Summary:
         times = host.clock.split(host.steps.start, host.steps.end)
         steps = []
         for i, count in enumerate(host.steps.counts.tolist()):
-            average = {part: times[part][i] / count / len(host.clock.devices) for part in times}
+            scale = PS_PER_US * count * len(host.clock.devices)
+            average = {part: float(times[part][i]) / scale for part in times}
             step = Step(
                 **vars(self._breakdown_of(average)),
                 number=host.steps.numbers[i],
@@ -184,30 +185,29 @@ class Summary:
     @property
     def findings(self) -> tuple[str, ...]:
         """The three largest costs in words, and any other missing donation that takes time."""
-        return findings(self.breakdown, self._totals)
+        return findings(self._time_by_part, self._totals)
 
     @functools.cached_property
     def _time_by_part(self) -> dict[str, float]:
-        """The picoseconds of each part over the whole profile, averaged over the devices."""
+        """The microseconds of each part over the whole profile, averaged over the devices."""
         by_host = []
         for host in self._hosts:
             edges = np.concatenate([host.clock.span, host.steps.start, host.steps.end])
             by_host.append(host.clock.split(edges.min(keepdims=True), edges.max(keepdims=True)))
         return {
-            part: sum(times[part][0] for times in by_host) / len(self.devices)
+            part: float(sum(times[part][0] for times in by_host)) / PS_PER_US / len(self.devices)
             for part in by_host[0]
         }
 
-    def _breakdown_of(self, picoseconds: Mapping[str, float]) -> Breakdown:
-        """Turns the parts that `Clock.split` gives into a breakdown."""
-        times = {part: float(time / PS_PER_US) for part, time in picoseconds.items()}
+    def _breakdown_of(self, times: Mapping[str, float]) -> Breakdown:
+        """Turns the microseconds of each part that `Clock.split` gives into a breakdown."""
         knows_input_wait = any(host.clock.knows_input_wait for host in self._hosts)
         knows_compilation = any(host.clock.knows_compilation for host in self._hosts)
         return Breakdown(
             time_us=sum(times.values()),
-            compute_us=times["compute"],
+            compute_us=times["compute"] + times[OTHER_KERNELS],
             tables_us=times["tables"],
-            copies_us=times["copies"],
+            copies_us=times["copies"] + times[OTHER_COPIES],
             collectives_us=times["collectives"],
             input_wait_us=times["input_wait"] if knows_input_wait else None,
             compilation_us=times["compilation"] if knows_compilation else None,

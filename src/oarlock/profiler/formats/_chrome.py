@@ -31,7 +31,13 @@ _ThreadId: TypeAlias = tuple[Hashable, Hashable]
 _LabelKey: TypeAlias = tuple[str, tuple[tuple[str, object], ...]]
 
 #: PyTorch has renamed its categories between releases. These give each of them one name.
-_CATEGORY_ALIASES = {"operator": "cpu_op", "runtime": "cuda_runtime", "cuda_driver": "cuda_runtime"}
+_CATEGORY_ALIASES = {
+    "operator": "cpu_op",
+    "runtime": "cuda_runtime",
+    "cuda_driver": "cuda_runtime",
+    "memcpy": "gpu_memcpy",
+    "memset": "gpu_memset",
+}
 #: For PyTorch's matrix products, the index among the inputs of the first of the two matrices.
 _FIRST_MATRIX = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 

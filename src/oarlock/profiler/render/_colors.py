@@ -3,6 +3,7 @@
 import zlib
 
 from oarlock.html.charts import GRAY
+from oarlock.profiler.analysis.sites import COPY, MEMORY_COPY_NAME
 
 #: By the category of an operation, or by the part of a breakdown. What is alike in both, such as a
 #: table lookup and "tables", has the same color.
@@ -39,5 +40,7 @@ def color_of_event(name: str) -> int:
 
     Most are muted, so that operations stand out, and they vary by name, so that neighbours differ.
     """
+    if MEMORY_COPY_NAME.match(name):
+        return _COLORS[COPY]
     muted = _MUTED[zlib.crc32(name.encode(errors="replace")) % len(_MUTED)]
     return _COLORS.get(name, muted)
