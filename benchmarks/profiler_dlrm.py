@@ -20,6 +20,8 @@ from oarlock.profiler.formats.files import load
 
 
 def with_slow_line(model):
+    """The model with a needless sort in its loss, and the "file:line" of that sort."""
+
     def loss(params, batch, key):
         numbers = batch["numbers"]
         slow = jnp.sort(numbers[:, :, None] * jnp.sin(jnp.arange(16.0)), axis=0).mean()  # planted
@@ -57,7 +59,7 @@ def idle_cost(job, rounds=120):
     ratios = []
     for i in range(rounds):
         times = {}
-        for serves in (True, False)[:: 1 if i % 2 else -1]:
+        for serves in (True, False) if i % 2 else (False, True):
             server = ol.profiler.start_server(0) if serves else None
             times[serves] = np.median(job.run(3))
             if server:
@@ -89,7 +91,7 @@ def continuous_cost(job, folder, seconds=100):
         paths = ol.profiler.snapshot(server.address, folder)
         ol.profiler.stop_continuous(server.address)
         after = mean_step(seconds / 4)
-    steps = ", ".join(f"{1000 * own:.1f}" for own in (before, during, after))
+    steps = ", ".join(f"{1000 * step_s:.1f}" for step_s in (before, during, after))
     print(f"step before, during and after continuous profiling: {steps} ms")
     files = [next(Path(path).iterdir()) for path in paths]
     print("a snapshot's files:", *(f"{file.stat().st_size / 1e6:.0f} MB" for file in files))
@@ -105,9 +107,9 @@ def main(folder):
     print(before, end="\n\n")
     print(f"step: {plain_ms:.1f} ms, and {profiled_ms:.1f} ms while profiled")
     placed = [op for op in before.ops if op.source or op.scope]
-    own = sum(op.share for op in placed if not op.is_inferred)
+    direct = sum(op.share for op in placed if not op.is_inferred)
     print(f"time with a source line or scope: {sum(op.share for op in placed):.1%}", end="")
-    print(f", or {own:.1%} without those taken from a neighbour")
+    print(f", or {direct:.1%} without those taken from a neighbour")
     idle_cost(job)
     continuous_cost(job, f"{folder}/continuous")
 

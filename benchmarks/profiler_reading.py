@@ -90,8 +90,8 @@ def repeated(source, events, path):
     links = {entry.key for entry in host.stat_metadata if entry.value.name in (b"_p", b"_c")}
     lines = [list(map(messages.XEvent.FromString, line.events)) for line in host.lines]
     period = max(event.offset_ps + event.duration_ps for line in lines for event in line)
-    for line, own in zip(host.lines, lines, strict=True):
-        for event in own * (round(events / sum(map(len, lines))) - 1):
+    for line, originals in zip(host.lines, lines, strict=True):
+        for event in originals * (round(events / sum(map(len, lines))) - 1):
             event.offset_ps += period
             for stat in event.stats:
                 if stat.metadata_id in links:
