@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from oarlock.profiler.analysis._runs import Operations, Runs
-from oarlock.profiler.analysis.sites import Site
+from oarlock.profiler.analysis.sites import ProgramKey, Site
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +40,7 @@ class CallTree:
         if not any(_has_nesting(operations) for operations in hosts):
             return
         for operations in hosts:
-            by_name = {(site.program_id, site.name): site for site in operations.sites}
+            by_name = {(site.program_key, site.name): site for site in operations.sites}
             for runs in operations.runs:
                 if runs.parent is None:
                     self._add_as_in_program(runs, operations.sites, by_name)
@@ -61,7 +61,7 @@ class CallTree:
         return covered - sum(call.self_time for call in calls)
 
     def _add_as_in_program(
-        self, runs: Runs, sites: Sequence[Site], by_name: dict[tuple[str | None, str], Site]
+        self, runs: Runs, sites: Sequence[Site], by_name: dict[tuple[ProgramKey, str], Site]
     ) -> None:
         """Puts each site within the instructions that are around it in its program."""
         time_by_site = np.bincount(runs.site, runs.self_time)
@@ -70,8 +70,8 @@ class CallTree:
             call = self._root
             for name in site.enclosing:
                 # A loop has no event if it began before the capture.
-                if (site.program_id, name) in by_name:
-                    call = self._child(call, by_name[site.program_id, name])
+                if (site.program_key, name) in by_name:
+                    call = self._child(call, by_name[site.program_key, name])
             self._child(call, site).self_time += int(time_by_site[index])
 
     def _add_as_timed(self, runs: Runs, sites: Sequence[Site]) -> None:

@@ -13,8 +13,9 @@ import numpy as np
 
 from oarlock.html.numbers import format_time
 from oarlock.profiler.analysis import _pytorch
+from oarlock.profiler.analysis._program_index import InstructionId
 from oarlock.profiler.analysis._runs import OtherWork, Runs
-from oarlock.profiler.analysis._site_index import InstructionId, SiteIndex
+from oarlock.profiler.analysis._site_index import SiteIndex
 from oarlock.profiler.analysis.sites import MEMORY_COPY_NAME, Site, category_of_kernel
 from oarlock.profiler.formats.trace import PS_PER_US, Label, Mask, Trace, Track
 

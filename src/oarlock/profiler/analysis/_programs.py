@@ -50,10 +50,13 @@ class _Origin(NamedTuple):
 
 
 class Program:
-    """One compiled program, whose instructions can be described by name."""
+    """One compiled program, whose instructions can be described by name.
 
-    def __init__(self, program_id: str, serialized: bytes) -> None:
-        self._id = program_id
+    Attributes:
+        instruction_names: Those of the instructions that can run as operations.
+    """
+
+    def __init__(self, serialized: bytes) -> None:
         self._module = Module(serialized)
         self._line_of_frame: dict[int, str | None] = {}
         #: By name, each instruction that can run as an operation. Those in fusions cannot.
@@ -61,11 +64,12 @@ class Program:
         #: By the same names, the loops, branches and calls around each, from the outermost in.
         self._enclosing: dict[str, tuple[Instruction, ...]] = {}
         self._index_instructions()
+        self.instruction_names = set(self._instructions)
         entry = [self._instructions[name] for name, around in self._enclosing.items() if not around]
         self._donations = Donations(self._module, entry)
 
-    def site(self, name: str) -> Site | None:
-        """Describes the instruction with this name. It returns None if there is none."""
+    def site(self, name: str, program_id: str | None) -> Site | None:
+        """Describes the instruction with this name, if any. The id is that of its events."""
         if name not in self._instructions:
             return None
         instruction = self._instructions[name]
@@ -80,7 +84,7 @@ class Program:
             name,
             category=category_in_scope(category, origin.scope),
             program=self._module.name,
-            program_id=self._id,
+            program_id=program_id,
             scope=origin.scope or None,
             source=origin.source,
             is_inferred=origin.is_inferred,

@@ -1,12 +1,10 @@
 """Numbers the distinct operations of a trace, and describes those that XLA compiled."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from oarlock.profiler.analysis._programs import Program
+from oarlock.profiler.analysis._program_index import InstructionId, ProgramIndex
 from oarlock.profiler.analysis.sites import (
     CONTROL_FLOW,
     COPY,
@@ -18,22 +16,6 @@ from oarlock.profiler.analysis.sites import (
 )
 from oarlock.profiler.formats.trace import Ints, Label, Trace, Track
 
-#: What reading a program may raise if it is damaged, or comes from a later XLA.
-_UNREADABLE = DecodeError, LookupError, RecursionError, TypeError, ValueError
-
-
-class InstructionId(NamedTuple):
-    """Which HLO instruction an event belongs to."""
-
-    program_id: str | None
-    program: str | None
-    name: str
-
-    @staticmethod
-    def of(label: Label) -> "InstructionId":
-        name = label.text("hlo_op") or label.name
-        return InstructionId(label.text("program_id"), label.text("hlo_module"), name)
-
 
 class SiteIndex:
     """Collects a trace's sites, each under the index that its runs refer to."""
@@ -41,9 +23,8 @@ class SiteIndex:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._indices: dict[Site, int] = {}
-        #: The programs that have been opened, by id, with None for one that is unreadable.
-        self._programs: dict[str, Program | None] = {}
-        self._sites_in_programs: dict[tuple[str | None, str], Site | None] = {}
+        self._programs = ProgramIndex(trace)
+        self._sites_in_programs: dict[InstructionId, Site | None] = {}
 
     @property
     def sites(self) -> list[Site]:
@@ -69,29 +50,15 @@ class SiteIndex:
     def describe_instruction(self, label: Label) -> Site:
         """Describes an HLO instruction's event: from its program if possible, or from its stats."""
         instruction = InstructionId.of(label)
-        key = instruction.program_id, instruction.name
-        if key not in self._sites_in_programs:
-            self._sites_in_programs[key] = self._find_in_program(*key)
-        site = self._sites_in_programs[key]
+        if instruction not in self._sites_in_programs:
+            self._sites_in_programs[instruction] = self._programs.site(instruction)
+        site = self._sites_in_programs[instruction]
         if site is None:
             site = _describe_from_stats(label, instruction)
         if site.category == CONTROL_FLOW:
             # The operations within it carry the work.
             return site._replace(flops=0, bytes=0)
         return _with_stated_work(site, label)
-
-    def _find_in_program(self, program_id: str | None, name: str) -> Site | None:
-        if program_id not in self._trace.programs:
-            return None
-        try:
-            if program_id not in self._programs:
-                self._programs[program_id] = Program(program_id, self._trace.programs[program_id])
-            program = self._programs[program_id]
-            return None if program is None else program.site(name)
-        except _UNREADABLE:
-            self._programs.setdefault(program_id, None)
-            self._trace.notes.append(f"Part of the HLO of program {program_id} is unreadable.")
-            return None
 
 
 def _describe_from_stats(label: Label, instruction: InstructionId) -> Site:

@@ -9,6 +9,7 @@ import numpy as np
 from oarlock.profiler.analysis import _pytorch
 from oarlock.profiler.analysis._runs import Operations
 from oarlock.profiler.analysis.intervals import IntervalSet
+from oarlock.profiler.analysis.sites import ProgramKey
 from oarlock.profiler.formats.trace import Ints, Label, Mask, Trace, Track
 
 #: The name of the trainer's program, which is a loop of steps.
@@ -128,13 +129,13 @@ def _inferred_steps(operations: Operations) -> Steps | None:
     """
     sites = operations.sites
     time_by_program = _time_by_program(operations)
-    program_id, time = time_by_program.most_common(1)[0]
+    program, time = time_by_program.most_common(1)[0]
     if time < time_by_program.total() / 2:
         return None
     is_once_a_step = np.zeros(len(sites), bool)
     for i, site in enumerate(sites):
         step_loop_depth = 1 if site.program == _TRAINER_PROGRAM else 0
-        is_once_a_step[i] = site.program_id == program_id and site.loop_depth == step_loop_depth
+        is_once_a_step[i] = site.program_key == program and site.loop_depth == step_loop_depth
 
     runs = max(operations.runs, key=lambda r: int(r.self_time[is_once_a_step[r.site]].sum()))
     repeats = np.bincount(runs.site[is_once_a_step[runs.site]], minlength=len(sites))
@@ -153,10 +154,10 @@ def _inferred_steps(operations: Operations) -> Steps | None:
     return Steps(starts[:-1], starts[1:], np.ones(count, np.int64), [None] * count)
 
 
-def _time_by_program(operations: Operations) -> collections.Counter[str | None]:
-    times = collections.Counter[str | None]()
+def _time_by_program(operations: Operations) -> collections.Counter[ProgramKey]:
+    times = collections.Counter[ProgramKey]()
     for runs in operations.runs:
         time_by_site = np.bincount(runs.site, runs.self_time).tolist()
         for site, time in zip(operations.sites, time_by_site, strict=False):
-            times[site.program_id] += time
+            times[site.program_key] += time
     return times

@@ -7,9 +7,12 @@ that operation refers to the same `Site`.
 import functools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from oarlock.cost.rules import kind_of
+
+#: A program's id and its name.
+ProgramKey: TypeAlias = tuple[str | None, str | None]
 
 CONTROL_FLOW = "control flow"
 COLLECTIVE = "collective"
@@ -99,6 +102,11 @@ class Site(NamedTuple):
     loop_depth: int | None = None
     enclosing: tuple[str, ...] = ()
     undonated_argument: str | None = None
+
+    @property
+    def program_key(self) -> ProgramKey:
+        """Tells programs apart. Those from JAX's compilation cache may have the same id."""
+        return self.program_id, self.program
 
     @property
     def part(self) -> str:

@@ -122,6 +122,13 @@ class Track(NamedTuple):
         )
 
 
+class StoredProgram(NamedTuple):
+    """A compiled program's name, such as "jit_step", and its serialized HloProto."""
+
+    name: str
+    serialized: bytes
+
+
 @dataclass
 class Trace:
     """All that one file holds.
@@ -131,7 +138,7 @@ class Trace:
         origin_ns: The time since the epoch at which the trace begins, if the file gives it.
         tracks: The threads and streams that have any events.
         labels: The distinct labels of those events.
-        programs: Serialized `HloProto` messages, by program id.
+        programs: The compiled programs that the file holds, by id.
         devices: The stats of each device, such as its name and peak rates, by its process's name.
         notes: Sentences for the user about what was left out or assumed. The analysis adds to them.
     """
@@ -140,7 +147,7 @@ class Trace:
     origin_ns: int | None = None
     tracks: list[Track] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
-    programs: dict[str, bytes] = field(default_factory=dict)
+    programs: dict[str, StoredProgram] = field(default_factory=dict)
     devices: dict[str, Mapping[str, object]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -23,6 +23,7 @@ from oarlock.profiler.formats.trace import (
     Column,
     Ints,
     Label,
+    StoredProgram,
     Trace,
 )
 
@@ -99,14 +100,14 @@ class _PlaneReader:
         """The values of some XStat messages."""
         return {self._stat_names.get(stat.metadata_id, ""): self._value(stat) for stat in stats}
 
-    def programs(self) -> dict[str, bytes]:
-        """The serialized programs by id. Each is in metadata with a name like "jit_step(12)"."""
+    def programs(self) -> dict[str, StoredProgram]:
+        """The programs by id. Each is in metadata with a name like "jit_step(12)"."""
         programs = {}
         for metadata in self._event_metadata.values():
-            program_id = re.search(r"\((\d+)\)$", text(metadata.name))
+            title = re.fullmatch(r"(?P<name>.*)\((?P<id>\d+)\)", text(metadata.name))
             proto = self.stats_by_name(metadata.stats).get("Hlo Proto")
-            if program_id and isinstance(proto, bytes):
-                programs[program_id[1]] = proto
+            if title and isinstance(proto, bytes):
+                programs[title["id"]] = StoredProgram(title["name"], proto)
         return programs
 
     def event_tables(self) -> Iterator[tuple[Message, Ints]]:
