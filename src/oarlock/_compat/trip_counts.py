@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from oarlock._compat.jaxprs import opened, while_counts
@@ -16,8 +17,11 @@ class _Counter(NamedTuple):
     step: float | None
 
 
+_UNKNOWN = _Counter(None, None)
+
+
 def counted_trips(equation: JaxprEqn, known: Sequence[float | None]) -> int | None:
-    """The trips of a while loop that counts in constant steps up to a constant, or else None.
+    """The trips of a while loop that counts up or down to a constant, or else None.
 
     `known` has the value of each operand that is a known scalar, and None for the others.
     """
@@ -25,23 +29,29 @@ def counted_trips(equation: JaxprEqn, known: Sequence[float | None]) -> int | No
     if len(condition.eqns) != 1:
         return None
     (test,) = condition.eqns
-    if test.primitive.name not in ("lt", "le"):
+    comparison = test.primitive.name
+    if comparison not in ("lt", "le", "gt", "ge"):
         return None
     counters = dict(zip(condition.invars, _condition_inputs(equation, known), strict=True))
-    counter, limit = (
-        _Counter(operand.val, 0) if isinstance(operand, Literal) else counters.get(operand)
-        for operand in test.invars
+    operands = test.invars if comparison in ("lt", "le") else reversed(test.invars)
+    # The loop goes on while `low` is below `high`.
+    low, high = (
+        _Counter(operand.val, 0)
+        if isinstance(operand, Literal)
+        else counters.get(operand, _UNKNOWN)
+        for operand in operands
     )
-    if counter is None or counter.start is None or counter.step is None or counter.step <= 0:
+    if low.start is None or low.step is None or high.start is None or high.step is None:
         return None
-    if limit is None or limit.start is None or limit.step != 0:
+    closing_step = float(low.step) - float(high.step)
+    if closing_step <= 0:
         return None
-    steps_to_limit = (float(limit.start) - float(counter.start)) / float(counter.step)
-    if not math.isfinite(steps_to_limit):
+    steps_to_meet = (float(high.start) - float(low.start)) / closing_step
+    if not math.isfinite(steps_to_meet):
         return None
-    if test.primitive.name == "lt":
-        return max(0, math.ceil(steps_to_limit))
-    return max(0, math.floor(steps_to_limit) + 1)
+    if comparison in ("lt", "gt"):
+        return max(0, math.ceil(steps_to_meet))
+    return max(0, math.floor(steps_to_meet) + 1)
 
 
 def _condition_inputs(equation: JaxprEqn, known: Sequence[float | None]) -> list[_Counter]:
@@ -61,8 +71,8 @@ def _step(body: Jaxpr, before: Var, after: Var | Literal) -> float | None:
     if after is before:
         return 0
     for equation in body.eqns:
-        if equation.primitive.name == "add" and equation.outvars[0] is after:
+        if equation.primitive.name in ("add", "sub") and equation.outvars[0] is after:
             left, right = equation.invars
-            if left is before and isinstance(right, Literal):
-                return right.val
+            if left is before and isinstance(right, Literal) and not np.iscomplexobj(right.val):
+                return float(right.val) if equation.primitive.name == "add" else -float(right.val)
     return None

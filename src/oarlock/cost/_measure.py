@@ -58,7 +58,7 @@ def measure(
     resolved = resolve(hardware)
     arrays = list(map(_on_device, traced.names, traced.arrays))
     recorded = record_body_counts(traced, arrays)
-    cost = analyse(traced, resolved, skew=skew, recorded=recorded).cost
+    cost = analyse(traced, resolved, skew=skew, recorded=recorded, checks_donations=True).cost
     runner = Runner(traced, arrays)
     return dataclasses.replace(
         cost,

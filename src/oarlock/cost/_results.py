@@ -79,6 +79,41 @@ class Buffer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MissedDonation:
+    """State that a function returns a new version of, and has to copy because it is not donated.
+
+    Attributes:
+        argnums: The positions of the arguments that hold the state.
+        donate_argnums: The cure: those positions, with any that are donated already.
+        bytes: The size of the state on one device.
+        largest: The name of its largest array, as in `Cost.alive_at_peak`.
+        saved_time_s: How much shorter the estimate of a call is with the cure.
+        saved_memory_bytes: How much lower the estimate of the peak is with the cure.
+    """
+
+    argnums: tuple[int, ...]
+    donate_argnums: tuple[int, ...]
+    bytes: int
+    largest: str
+    saved_time_s: float
+    saved_memory_bytes: int
+
+    def __str__(self) -> str:
+        arguments = " and ".join(f"argument {argnum}" for argnum in self.argnums)
+        cure = self.donate_argnums[0] if len(self.donate_argnums) == 1 else self.donate_argnums
+        savings = []
+        if self.saved_time_s:
+            savings.append(format_seconds(self.saved_time_s))
+        if self.saved_memory_bytes:
+            savings.append(f"{format_bytes(self.saved_memory_bytes)} at the peak")
+        return (
+            f"Every call makes a new copy of {format_bytes(self.bytes)} of {arguments}. "
+            f"Unless the old values are used again, give jax.jit donate_argnums={cure}, "
+            f"which saves {' and '.join(savings)}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cost:
     """What one call of a function costs each device. `print(cost)` shows a summary.
 
@@ -99,6 +134,8 @@ class Cost:
         alive_at_peak: The buffers that make up the estimated peak, the largest first.
         ops: Every operation, with its shapes, trip count, costs and source line.
         unknowns: What had to be guessed or left out, as sentences.
+        missed_donations: If the function updates large state that is not donated, a record of the
+            copy, its cure and what that would save. The figures above include the copy.
         measured: Whether `time_s` is from runs, and `peak_memory_bytes` from the compiler.
     """
 
@@ -116,6 +153,7 @@ class Cost:
     alive_at_peak: tuple[Buffer, ...] = field(repr=False)
     ops: tuple[Op, ...] = field(repr=False)
     unknowns: tuple[str, ...] = ()
+    missed_donations: tuple[MissedDonation, ...] = ()
     measured: bool = False
 
     @property
@@ -162,6 +200,7 @@ class Cost:
             alive_at_peak=self.alive_at_peak + other.alive_at_peak,
             ops=self.ops + other.ops,
             unknowns=self.unknowns + other.unknowns,
+            missed_donations=self.missed_donations + other.missed_donations,
             measured=self.measured and other.measured,
         )
 
@@ -178,6 +217,7 @@ class Cost:
             *map(_op_line, slowest[:_LISTED]),
             "Largest at the peak:",
             *map(_buffer_line, self.alive_at_peak[:_LISTED]),
+            *(f"Not donated: {missed}" for missed in self.missed_donations),
             *(f"Not known: {unknown}" for unknown in self.unknowns),
         ]
         return "\n".join(map(printable, lines))

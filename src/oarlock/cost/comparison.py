@@ -40,6 +40,8 @@ class _Group(Protocol):
     def name(self) -> str: ...
     @property
     def share(self) -> float: ...
+    @property
+    def time_per_step_us(self) -> float | None: ...
 
 
 class _Profile(Protocol):
@@ -51,6 +53,8 @@ class _Profile(Protocol):
     def steps(self) -> Sequence[_Step]: ...
     @property
     def mean_step(self) -> _MeanStep | None: ...
+    @property
+    def ops(self) -> Sequence[_Group]: ...
     @property
     def lines(self) -> Sequence[_Group]: ...
 
@@ -164,7 +168,16 @@ def _predicted_by_line(ops: Sequence[Op]) -> dict[str, float]:
 
 def _measured_by_line(profile: _Profile, busy_s: float) -> dict[str, float]:
     """Seconds by source line. Operations run side by side, so each gets its share of `busy_s`."""
-    return {group.name: group.share * busy_s for group in profile.lines}
+    in_steps_us = sum(op.time_per_step_us or 0 for op in profile.ops)
+    if not in_steps_us:
+        # Some host has marked no steps, so only the shares of the whole profile are known.
+        return {line.name: line.share * busy_s for line in profile.lines}
+    # What ran outside the steps, such as an evaluation, is no part of one.
+    return {
+        line.name: line.time_per_step_us / in_steps_us * busy_s
+        for line in profile.lines
+        if line.time_per_step_us
+    }
 
 
 def _line_pairs(predicted: dict[str, float], measured: dict[str, float]) -> list[Pair]:

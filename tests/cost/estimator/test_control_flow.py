@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from tests.cost.helpers import estimate, floats, halving, ops
@@ -53,3 +54,44 @@ def test_what_newer_jax_keeps_as_one_operation_is_counted():
     cost = estimate(jnp.searchsorted, floats(1000), floats(10))
     assert not cost.inaccurate
     assert max(op.count for op in cost.ops) == 10
+
+
+@pytest.mark.parametrize(
+    ("start", "goes_on", "advance"),
+    [
+        (5, lambda i: i > 0, lambda i: i - 1),
+        (9, lambda i: i >= 3, lambda i: i - 3),
+        (9, lambda i: i > 2, lambda i: i + -2),
+        (0, lambda i: i <= 6, lambda i: i + 2),
+        (0, lambda i: lax.gt(4, i), lambda i: i + 1),
+        (3, lambda i: i < 3, lambda i: i + 1),
+    ],
+)
+def test_a_loop_may_count_up_or_down(start, goes_on, advance):
+    def loop(x):
+        return lax.while_loop(
+            lambda c: goes_on(c[0]), lambda c: (advance(c[0]), c[1] @ x), (start, x)
+        )
+
+    trips, i = 0, start
+    while goes_on(i):
+        trips, i = trips + 1, advance(i)
+    cost = estimate(loop, floats(4, 4))
+    assert (cost.flops, cost.inaccurate) == (trips * 128, False)
+
+
+def test_a_loop_that_counts_away_from_its_limit_is_flagged():
+    def loop(x):
+        return lax.while_loop(lambda c: c[0] < 5, lambda c: (c[0] - 1, c[1] @ x), (0, x))
+
+    assert estimate(loop, floats(4, 4)).inaccurate
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_condition_runs_once_more_than_its_body(trips):
+    def converge(x, w):
+        return lax.while_loop(lambda x: (x @ w).max() > 1, jnp.sqrt, x)
+
+    cost = estimate(converge, floats(4, 4), floats(4, 4), while_trips=trips)
+    assert sum(op.flops for op in ops(cost, "dot_general")) == (trips + 1) * 128
+    assert sum(op.count for op in ops(cost, "sqrt")) == trips

@@ -8,6 +8,7 @@
 4. `_program` groups operations into kernels (`_fusion`), adds the copies that updating in place
    needs (`_copies`), and puts the kernels in order (`_scheduling`).
 5. `_accounting` adds up the kernels' times (`_timing`), and `_memory` finds the peak.
+6. `_donations` names the arguments that would cost less if they were donated.
 
 The passes imitate XLA's own. Their rules were worked out on the `DEVELOPMENT` programs of
 benchmarks/cost_programs.py, and benchmarks/cost_accuracy.py checks them on others.

@@ -16,6 +16,9 @@ from oarlock.cost.estimator._usage import flops_of
 
 
 class Entry(NamedTuple):
+    """A node, with what it costs."""
+
+    node: Node
     #: The operation as reports show it, with totals over all of its runs.
     op: Op
     #: The cost of one run.
@@ -62,7 +65,7 @@ class Accountant:
             self._note_footprint(kernel, program)
 
         for node, cost in costs.items():
-            yield Entry(self._op(node, cost, runs, kernel_number.get(node)), cost)
+            yield Entry(node, self._op(node, cost, runs, kernel_number.get(node)), cost)
             if not node.bodies:
                 continue
             bodies = program.bodies[node]

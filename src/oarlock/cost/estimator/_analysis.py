@@ -1,7 +1,8 @@
 """Takes a traced function through the estimator's passes, and gathers the results in a `Cost`."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from oarlock.cost._hardware import Hardware, one_of
 from oarlock.cost._results import Buffer, Cost
 from oarlock.cost.estimator._accounting import Accountant, Entry, describe_array
 from oarlock.cost.estimator._builder import BuiltGraph, build_graph
+from oarlock.cost.estimator._donations import missed_donation, updated_inputs
 from oarlock.cost.estimator._graph import Graph, Value
 from oarlock.cost.estimator._lowering import lower
 from oarlock.cost.estimator._memory import Allocation, allocations_at_peak, fresh_bytes
@@ -38,6 +40,7 @@ def analyse(
     while_trips: int | None = None,
     skew: float = DEFAULT_SKEW,
     recorded: BodyCounts | None = None,
+    checks_donations: bool = False,
 ) -> Analysis:
     """What one call of a traced function costs each device.
 
@@ -49,6 +52,8 @@ def analyse(
         skew: The exponent of Zipf's law for the ids of table kernels.
         recorded: How often loops and branches ran in a real call. If it is given, operations that
             did not run are left out.
+        checks_donations: Whether to fill in `Cost.missed_donations`, which can take a second
+            analysis.
     """
     sizes = {name: check_integer(f"The size {name!r}", n, 1) for name, n in (sizes or {}).items()}
     if while_trips is not None:
@@ -56,7 +61,17 @@ def analyse(
     check_amount("skew", skew, MAX_SKEW)
 
     built = build_graph(traced, hardware.platform, sizes, while_trips, recorded or {})
-    return _analyse_graph(built, hardware, skew, lists_unrun=recorded is None)
+    # This comes first, since the passes rewrite the graph.
+    updated = updated_inputs(built.graph) if checks_donations else []
+    cost, usage = _analyse_graph(built, hardware, skew, lists_unrun=recorded is None)
+
+    def cost_of(other: Traced) -> Cost:
+        return analyse(other, hardware, sizes, while_trips, skew, recorded).cost
+
+    missed = missed_donation(traced, updated, cost, cost_of)
+    if missed is not None:
+        cost = dataclasses.replace(cost, missed_donations=(missed,))
+    return Analysis(cost, usage)
 
 
 def _analyse_graph(
@@ -102,7 +117,7 @@ def _analyse_graph(
         streaming_memory_bytes=accountant.largest_streamed_bytes,
         alive_at_peak=tuple(map(_describe_buffer, alive)),
         ops=ops,
-        unknowns=tuple(dict.fromkeys([*built.unknowns, *_missing_rules(entries)])),
+        unknowns=tuple(dict.fromkeys(_unknowns(entries, built.guessed_sizes))),
     )
     return Analysis(cost, _total_usage(entries) | call_usage)
 
@@ -115,18 +130,23 @@ def _all_results(graph: Graph) -> list[Value]:
 
 def _total_usage(entries: Sequence[Entry]) -> dict[str, float]:
     total: dict[str, float] = defaultdict(float)
-    for op, cost in entries:
-        for resource, units in cost.usage.items():
-            total[resource] += op.count * units
+    for entry in entries:
+        for resource, units in entry.cost.usage.items():
+            total[resource] += entry.op.count * units
     return dict(total)
 
 
-def _missing_rules(entries: Sequence[Entry]) -> list[str]:
-    return [
-        f"{op.primitive} at {op.file}:{op.line} has no rule, so only its bytes are counted."
-        for op, _ in entries
-        if op.flops is None
-    ]
+def _unknowns(entries: Sequence[Entry], guessed_sizes: Sequence[str]) -> Iterator[str]:
+    """A sentence for each thing that had to be guessed or left out."""
+    for node, op, _ in entries:
+        if node.has_guessed_trips:
+            yield f"The while loop at {op.file}:{op.line} is counted once. Give while_trips."
+    for name in guessed_sizes:
+        yield f"The size {name!r} is counted as 1. Give sizes."
+    for _, op, _ in entries:
+        if op.flops is None:
+            source = f"{op.file}:{op.line}"
+            yield f"{op.primitive} at {source} has no rule, so only its bytes are counted."
 
 
 def _describe_buffer(allocation: Allocation) -> Buffer:

@@ -32,8 +32,8 @@ class BuiltGraph(NamedTuple):
     graph: Graph
     #: The arrays that the function closes over, which take memory as its arguments do.
     constants: list[Value]
-    #: What had to be guessed, as sentences.
-    unknowns: list[str]
+    #: The names in symbolic sizes that were given no number, and so count as 1.
+    guessed_sizes: list[str]
 
 
 def build_graph(
@@ -61,11 +61,8 @@ def build_graph(
     for name in sizes:
         if name not in factory.symbols:
             raise ValueError(f"No shape has the size {name!r}. {suggest(name, factory.symbols)}")
-    unknown_sizes = [
-        f"The size {name!r} is counted as 1. Give sizes."
-        for name in sorted(factory.symbols - sizes.keys())
-    ]
-    return BuiltGraph(graph, list(builder.constants.values()), builder.unknowns + unknown_sizes)
+    guessed_sizes = sorted(factory.symbols - sizes.keys())
+    return BuiltGraph(graph, list(builder.constants.values()), guessed_sizes)
 
 
 class _Builder:
@@ -81,7 +78,6 @@ class _Builder:
         self._platform = platform
         self._while_trips = while_trips
         self._recorded = recorded
-        self.unknowns: list[str] = []
         #: By the `id` of its array, so that one which several jaxprs close over counts once.
         self.constants: dict[int, Value] = {}
         #: Whether any array so far is split between devices.
@@ -311,33 +307,42 @@ class _Builder:
     def _add_while(self, node: Node) -> list[Value]:
         """Adds a while loop whose body also evaluates the condition for the next trip.
 
-        The node's inputs are the condition's constants, the body's constants, and the carry.
+        The node's inputs are the condition's constants, the body's constants, the carry, and for
+        a loop that does not simply count, the result of the condition before the first trip.
         """
-        params = node.traced_equation.params
-        test_count, constant_count = jaxprs.while_counts(node.traced_equation)
-        node.in_place = dict(enumerate(range(test_count + constant_count, len(node.inputs))))
-        node.body_counts = self._while_counts(node)
+        equation = node.traced_equation
+        condition = equation.params["cond_jaxpr"]
+        test_count, constant_count = jaxprs.while_counts(equation)
+        first_carried = test_count + constant_count
+        operand_count = len(node.inputs)
+        node.in_place = dict(enumerate(range(first_carried, operand_count)))
+
+        counted = counted_trips(equation, [value.constant for value in node.inputs])
+        self._set_trips(node, counted)
+        if counted is None:
+            # The condition runs once more than the body does, and may be as costly.
+            test_inputs = [*node.inputs[:test_count], *node.inputs[first_carried:]]
+            node.inputs = [*node.inputs, *self._inline(condition, test_inputs, node.origin)]
+
         with self._filling(_new_loop_body(node)) as body:
-            carry = self._inline(params["body_jaxpr"], body.inputs[test_count:], node.origin)
+            step_inputs = body.inputs[test_count:operand_count]
+            carry = self._inline(equation.params["body_jaxpr"], step_inputs, node.origin)
             test_inputs = [*body.inputs[:test_count], *carry]
-            body.outputs = [*carry, *self._inline(params["cond_jaxpr"], test_inputs, node.origin)]
+            body.outputs = [*carry, *self._inline(condition, test_inputs, node.origin)]
         node.bodies = [body]
         return self._append(node)
 
-    def _while_counts(self, node: Node) -> list[Fraction]:
-        """The trips, from the best source that has them."""
-        if id(node.equation) in self._recorded:
-            return self._recorded[id(node.equation)]
-        trips = counted_trips(node.traced_equation, [value.constant for value in node.inputs])
-        if trips is None:
-            trips = self._while_trips
-        if trips is None:
-            frame = node.origin.frame
-            self.unknowns.append(
-                f"The while loop at {frame.file}:{frame.line} is counted once. Give while_trips."
-            )
-            trips = 1
-        return [Fraction(trips)]
+    def _set_trips(self, loop: Node, counted: int | None) -> None:
+        """Takes a while loop's trips from a run, or else from the program, or else the user."""
+        if id(loop.equation) in self._recorded:
+            loop.body_counts = self._recorded[id(loop.equation)]
+        elif counted is not None:
+            loop.body_counts = [Fraction(counted)]
+        elif self._while_trips is not None:
+            loop.body_counts = [Fraction(self._while_trips)]
+        else:
+            loop.body_counts = [Fraction(1)]
+            loop.has_guessed_trips = True
 
     def _add_cond(self, node: Node) -> list[Value]:
         """Adds a cond, whose first input is the index of the branch to take."""

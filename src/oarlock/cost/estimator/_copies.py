@@ -55,6 +55,7 @@ class _CopyInsertion:
     def __init__(self, graph: Graph, kernels: list[Kernel], platform: str) -> None:
         self._graph = graph
         self._kernels = list(kernels)
+        self._bases = graph.view_bases()
         self._made = set(writers_of(kernels))
         # The copies of outputs read arrays too, so they are added before the readers are found.
         self._outputs = self._copy_outputs()
@@ -74,11 +75,10 @@ class _CopyInsertion:
 
     def _copy_outputs(self) -> list[Value]:
         """Gives each output memory of its own. An input that is donated to itself can stay."""
-        bases = self._graph.view_bases()
         outputs = []
         seen = set()
         for position, output in enumerate(self._graph.outputs):
-            value = bases.get(output, output)
+            value = self._bases.get(output, output)
             donor = self._graph.in_place.get(position)
             stays = donor is not None and self._graph.inputs[donor] is value
             if stays or (value in self._made and value not in seen):
@@ -107,15 +107,22 @@ class _CopyInsertion:
                     or array in overwritten
                     or self._is_needed_after(array, kernel)
                 ):
-                    target = self._insert_copy(
-                        array, self._kernels.index(kernel), kernel.root.origin
-                    )
+                    target = self._copy_for(kernel, array)
                     kernel.in_place[result] = target
-                    kernel.reads[target] = []
-                    self._writers[target] = kernel
                 overwritten.add(array)
                 first_in_buffer[result] = first_in_buffer.get(target, target)
         return first_in_buffer
+
+    def _copy_for(self, kernel: Kernel, array: Value) -> Value:
+        """Copies an array just before a kernel, whose root then works on the copy."""
+        root = kernel.root
+        copy = self._insert_copy(array, self._kernels.index(kernel), root.origin)
+        self._writers[copy] = kernel
+        kernel.reads[copy] = [root]
+        operands = [self._bases.get(value, value) for value in root.inputs]
+        if operands.count(array) == 1:
+            kernel.reads[array].remove(root)
+        return copy
 
     def _is_needed_after(self, array: Value, kernel: Kernel) -> bool:
         """Whether the array is an output, or another kernel may still have to read it."""

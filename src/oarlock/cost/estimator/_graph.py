@@ -87,6 +87,8 @@ class Node:
     bodies: list["Graph"] = field(default_factory=list)
     #: How often each body runs when the node runs once. None means the slowest body, once.
     body_counts: list[Fraction] | None = None
+    #: Whether it is a while loop whose trips nothing tells, so that one was assumed.
+    has_guessed_trips: bool = False
     #: The position of each output that overwrites an input, with the position of that input.
     in_place: dict[int, int] = field(default_factory=dict)
     #: How many devices take part in a collective.

@@ -1,7 +1,9 @@
 """Traces a user's function into the flat form that the estimator works on."""
 
+import copy
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol, TypeAlias
 
 import jax
@@ -22,6 +24,7 @@ class Traced:
         function: The function of just `arrays`, which returns the flat list of its array results.
         arrays: The leaves of the arguments that have a shape and a dtype.
         names: What reports call each of `arrays`, such as "argument 0/weights".
+        argnums: For each of `arrays`, the position of the argument that it is a leaf of.
         donated: The positions in `arrays` of those that are donated.
         jaxpr: That of `function`, without dead code.
         constants: The values of the jaxpr's constants.
@@ -55,13 +58,22 @@ class Traced:
         for name, array in zip(self.names, self.arrays, strict=True):
             _check_shape(name, array)
         closed = abstract_tracing.trace(function, self.arrays)
-        donated_by_fn = abstract_tracing.donated_arguments(closed)
-        self.donated = [
-            position
-            for position, path in enumerate(paths)
-            if path[0].idx in donated_argnums or position in donated_by_fn
-        ]
         self.jaxpr, self.constants = abstract_tracing.without_dead_code(closed)
+        self.argnums: list[int] = [path[0].idx for path in paths]
+        donated = self._leaves_of(donated_argnums)
+        # JAX ignores the donations of a jitted function that is called by another.
+        if _is_jitted(fn):
+            donated |= abstract_tracing.donated_arguments(closed)
+        self.donated = sorted(donated)
+
+    def donating(self, argnums: Collection[int]) -> "Traced":
+        """The same function, with these arguments donated too."""
+        other = copy.copy(self)
+        other.donated = sorted(self._leaves_of(argnums).union(self.donated))
+        return other
+
+    def _leaves_of(self, argnums: Collection[int]) -> set[int]:
+        return {position for position, argnum in enumerate(self.argnums) if argnum in argnums}
 
 
 class _Typed(Protocol):
@@ -87,6 +99,13 @@ def pair_donations(
         if candidates:
             pairs[position] = candidates.pop()
     return pairs
+
+
+def _is_jitted(fn: Callable[..., object]) -> bool:
+    """Whether it comes from `jax.jit`, or from a library's version of that."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return hasattr(fn, "lower")
 
 
 def _is_array(leaf: object) -> bool:
