@@ -69,10 +69,13 @@ def report(cases: dict[str, Case], passes: list) -> None:
     time_errors, memory_errors, by_pass = [], [], []
     print("| Program | Step, ms | Predicted | Error | Peak, MB | Predicted | Error |")
     for name, case in cases.items():
-        costs, times = [case.estimate(h) for h, _ in passes], [own[name] for _, own in passes]
-        ours, real = statistics.median(c.time_s for c in costs), statistics.median(times)
+        costs = [case.estimate(hardware) for hardware, _ in passes]
+        times = [seconds[name] for _, seconds in passes]
+        ours = statistics.median(cost.time_s for cost in costs)
+        real = statistics.median(times)
+        peak = costs[0].peak_memory_bytes
         time_errors.append(ours / real - 1)
-        memory_errors.append((peak := costs[0].peak_memory_bytes) / case.peak_bytes - 1)
+        memory_errors.append(peak / case.peak_bytes - 1)
         by_pass.append([abs(c.time_s / t - 1) for c, t in zip(costs, times, strict=True)])
         print(
             f"| {name} | {1e3 * real:.3g} | {1e3 * ours:.3g} | {time_errors[-1]:+.0%} "

@@ -55,8 +55,8 @@ def _trained(forward, params, batch, optimizer) -> Program:
         return (optax.apply_updates(state[0], updates), moments), loss
 
     def init():
-        own = jax.tree.map(jnp.array, params)
-        return own, optimizer and optimizer.init(own)
+        weights = jax.tree.map(jnp.array, params)
+        return weights, None if optimizer is None else optimizer.init(weights)
 
     return Program(step, init, functools.cache(lambda: jnp.asarray(batch)))
 

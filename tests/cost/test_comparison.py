@@ -58,3 +58,18 @@ def test_a_loop_counts_once_and_work_outside_the_steps_does_not(tmp_path):
         sum(pair.measured_s or 0 for pair in lines.values()) <= 1.001 * comparison.busy.measured_s
     )
     assert f"{__file__}:{evaluate.__wrapped__.__code__.co_firstlineno + 2}" not in lines
+
+
+def test_the_copy_of_an_undonated_table_is_work_on_both_sides(tmp_path):
+    @jax.jit
+    def step(table):
+        return table.at[jnp.arange(0, 99, 3)].add(1.0)
+
+    table = step(jnp.zeros((10**6, 16))).block_until_ready()
+    with ol.profiler.record(tmp_path) as path, jax.profiler.StepTraceAnnotation("step", step_num=0):
+        step(table).block_until_ready()
+    cost = ol.cost.estimate(step, table, hardware=CPU)
+    profile = ol.profiler.read(path)
+    busy = ol.cost.compare(cost, profile).busy
+    assert busy.measured_s >= profile.mean_step.copies_us / 1e6 > 0
+    assert busy.predicted_s > cost.missed_donations[0].saved_time_s > 0.9 * cost.time_s

@@ -85,10 +85,12 @@ def _plan(
     )
     if not device_counts:
         device_counts = _default_device_counts(sweep, described.traffic.batch_size, comparison)
+    # The job is planned as it would run where Oarlock's C++ kernels are installed.
+    native = True
     plans = []
     for kind in kinds:
         plans += planner.plans(
-            described.features, described.traffic, True, kind, device_counts, budget_bytes
+            described.features, described.traffic, native, kind, device_counts, budget_bytes
         )
 
     if html is not None:

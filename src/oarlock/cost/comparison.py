@@ -27,6 +27,8 @@ class _MeanStep(Protocol):
     @property
     def tables_us(self) -> float: ...
     @property
+    def copies_us(self) -> float: ...
+    @property
     def collectives_us(self) -> float: ...
 
 
@@ -125,7 +127,8 @@ def compare(predicted: Cost | Plan, profile: _Profile) -> Comparison:
             f"{profile.path} has no steps. Mark them with jax.profiler.StepTraceAnnotation."
         )
     measured = {
-        "compute": step.compute_us / _US_PER_S,
+        # Predictions count copies as computing.
+        "compute": (step.compute_us + step.copies_us) / _US_PER_S,
         "tables": step.tables_us / _US_PER_S,
         "exchange": step.collectives_us / _US_PER_S,
     }
