@@ -22,7 +22,7 @@ def stepping():
                     time.sleep(0.005)
                 STEP(ONES).block_until_ready()
 
-    STEP(ONES)
+    STEP(ONES).block_until_ready()
     (thread := threading.Thread(target=work)).start()
     try:
         yield

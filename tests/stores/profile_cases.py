@@ -8,7 +8,7 @@ from tests.profiler.traces import command
 
 
 def test_record_read_and_write(bucket, s3, tmp_path):
-    STEP(ONES)
+    STEP(ONES).block_until_ready()
     for session, count in ("b", 2), ("a", 3):
         with ol.profiler.record(f"{bucket}/logs", session=session) as path:
             for _ in range(count):

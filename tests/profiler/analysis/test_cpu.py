@@ -48,7 +48,7 @@ def path(tmp_path_factory):
     noise, image = rng.random((64, 4096), np.float32), np.ones((2, 3, 9, 9), np.float32)
     ids = EMBEDDING.prepare(np.arange(32))
     arguments = np.ones((8, 16), np.float32), EMBEDDING.init(jax.random.key(0)), ids, noise, image
-    compiled = jax.jit(step).lower(*arguments).compile()
+    compiled = jax.jit(step).lower(*jax.block_until_ready(arguments)).compile()
     with ol.profiler.record(tmp_path_factory.mktemp("logs")) as path:
         for _ in range(4):
             jax.block_until_ready(compiled(*arguments))

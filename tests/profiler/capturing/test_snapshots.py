@@ -27,7 +27,7 @@ class TestContinuous:
     def address(self, monkeypatch):
         for name in "_FIRST_PERIOD_S", "_MIN_PERIOD_S", "_MAX_PERIOD_S":
             monkeypatch.setattr(_continuous, name, 1000)
-        STEP(ONES)
+        STEP(ONES).block_until_ready()
         with ol.profiler.start_server(0) as self.server:
             yield self.server.address
 
