@@ -16,6 +16,7 @@ import numpy as np
 from oarlock.cli._progress import TrainingDisplay
 from oarlock.fitting._config import Config
 from oarlock.fitting._fit import fit
+from oarlock.training._steps import Variant
 from tests.processes import OARLOCK
 
 BARE_BATCHES = 32
@@ -30,9 +31,9 @@ class Compared(TrainingDisplay):
     def started(self, job, trainer):
         ranker = job.first.ranker()
         batches = ranker.epochs(job.first.examples.training)(0)
-        with trainer._feeder.infeed(batches) as infeed:
+        with trainer._run.feeder.prefetched(batches) as infeed:
             self.fed = list(itertools.islice(infeed, BARE_BATCHES))
-        self.state = jax.tree.map(lambda x: x.copy(), trainer._state)
+        self.state = jax.tree.map(lambda x: x.copy(), trainer._run.state)
         self.epochs, self.rows = [], ranker.rows
         self.start, self.bare_s, self.step = time.perf_counter(), 0.0, 0
         return super().started(job, trainer)
@@ -43,10 +44,12 @@ class Compared(TrainingDisplay):
     def after_loop(self, trainer, record):
         super().after_loop(trainer, record)
         # A save must slow the command's own steps, and not these.
-        trainer._loop._writer.wait()
+        trainer._loop._saver.wait()
         state, start = self.state, time.perf_counter()
         for fed in itertools.islice(itertools.cycle(self.fed), trainer.step - self.step):
-            state, _ = trainer._steps.step(state, fed.values, fed.ids, fed.is_real, False)
+            state, *_ = trainer._run.steps.train_one(
+                state, fed.values, fed.ids, fed.is_real, Variant()
+            )
         self.state, self.step = jax.block_until_ready(state), trainer.step
         self.bare_s += time.perf_counter() - start
 

@@ -6,7 +6,7 @@ It runs in an environment with tensorflow-cpu and tf_keras. The tests' files com
 
 With --large it adds a table of 1 GB in 64 parts and an index of many blocks. To compare those too:
 
-    OARLOCK_TEST_TENSORFLOW=FOLDER pytest tests/training/test_tensorflow.py
+    OARLOCK_TEST_TENSORFLOW=FOLDER pytest tests/storage/test_tensorflow.py
 """
 
 import os
@@ -20,7 +20,7 @@ import tensorflow as tf
 
 RNG = np.random.default_rng(0)
 v1, tpu = tf.compat.v1, tf.tpu.experimental.embedding
-#: tests/training/test_tensorflow.py takes the third of these steps.
+#: tests/storage/test_tensorflow.py takes the third of these steps.
 BATCHES = [[0, 3, 3], [1, 3, 5], [3, 4, 5]]
 
 

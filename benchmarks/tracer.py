@@ -53,17 +53,21 @@ def compare(sides, state, batches, turns):
 def check(model, turns):
     """The trainer's own device loop, with and without its check and the branch on it."""
     trainer = ol.Trainer(model.loss, model.params, model.optimizer, embedding=model.embedding)
-    with trainer._feeder.infeed(itertools.islice(model.batches(), 8)) as infeed:
+    with trainer._run.feeder.prefetched(itertools.islice(model.batches(), 8)) as infeed:
         batches = list(infeed)
 
     def compiled():
         jax.clear_caches()
-        loop = trainer._steps.train.lower(trainer._state, batches[:2], np.int32(1), False).compile()
+        loop = trainer._run.steps.train.lower(
+            trainer._run.state, batches[:2], np.int32(1), _steps.Variant()
+        ).compile()
         return lambda state, batch: loop(state, [batch, batch], np.int32(1))[0]
 
     with mock.patch.object(_steps, "_is_finite", lambda *_: np.True_):
         unchecked = compiled()
-    compare({"without the check": unchecked, "with it": compiled()}, trainer._state, batches, turns)
+    compare(
+        {"without the check": unchecked, "with it": compiled()}, trainer._run.state, batches, turns
+    )
 
 
 def tracing(model, turns, names):

@@ -3,7 +3,7 @@
 import pytest
 
 #: Parts of the only reasons to skip a test when `--no-skips` is given.
-EXPECTED_SKIPS = ("no gpu", "no tpu")
+EXPECTED_SKIPS = ("finds no gpu", "finds no tpu")
 
 
 def pytest_addoption(parser):

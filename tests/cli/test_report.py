@@ -61,7 +61,9 @@ def hostile(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_writing.Reporting, "measure", counted)
         # The first epoch stays the best, so that the last state is not the one to measure.
-        patch.setattr("oarlock.training._hooks._MAXIMIZE", {"log_loss": True, "loss": False})
+        patch.setattr(
+            "oarlock.training._early_stopping._MORE_IS_BETTER", {"log_loss": True, "loss": False}
+        )
         train(folder / "run")
     return folder / "run", len(compiled)
 

@@ -1,5 +1,6 @@
 """Files that TensorFlow 2.22 wrote and read back, by benchmarks/tensorflow_checkpoints.py."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.training import WarmStart, read_tensorflow
+from oarlock.training import WarmStart
 from tests.training.models import assert_close, assert_equal, clicks, contents, mesh_of
 
-FOLDER = Path(os.environ.get("OARLOCK_TEST_TENSORFLOW", Path(__file__).with_name("tensorflow")))
+FOLDER = Path(
+    os.environ.get("OARLOCK_TEST_TENSORFLOW", Path(__file__).parents[1] / "training/tensorflow")
+)
+read_tensorflow = functools.partial(ol.training.read_tensorflow, partition_strategy="div")
 
 
 @pytest.fixture
@@ -46,6 +50,23 @@ def test_names():
     with pytest.raises(KeyError, match="only it can read"):
         saved["position/.ATTRIBUTES/ITERATOR_STATE"]
     assert list(read_tensorflow(FOLDER / "saved_model")) == ["table"]
+
+
+def test_the_caller_says_how_a_table_was_partitioned(folder):
+    unsaid = ol.training.read_tensorflow(folder)
+    assert "items: float32[7, 4], in 3 parts" in str(unsaid) and unsaid["global_step"] == 3
+    with pytest.raises(
+        ValueError, match=r"'items' is partitioned into 3 parts.*partition_strategy"
+    ):
+        unsaid["items"]
+    stored = read_tensorflow(folder)
+    by_id = read_tensorflow(folder, partition_strategy={"items": "mod", "items/Adam_1": "div"})
+    # The three parts have the ids 0, 3, 6; 1, 4; and 2, 5.
+    for name in "items", "items/Adam":
+        assert_equal(by_id[name][[0, 3, 6, 1, 4, 2, 5]], stored[name])
+    assert_equal(by_id["items/Adam_1"], stored["items/Adam_1"])
+    with pytest.raises(ValueError, match=r"no 'item'\. Did you mean 'items'"):
+        read_tensorflow(folder, partition_strategy={"item": "mod"})
 
 
 def test_ways_to_name_a_checkpoint(folder):

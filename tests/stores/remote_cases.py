@@ -1,12 +1,17 @@
+import functools
+import http.server
+import json
 import os
 import socket
+import threading
 from pathlib import Path
 
+import fsspec.config
 import pytest
 import s3fs
 
 import oarlock as ol
-from oarlock._base import remote
+from oarlock._base import object_stores, remote
 from oarlock.training.folder import Folder
 from tests.training.models import assert_equal, line
 
@@ -62,7 +67,7 @@ def test_a_key_with_the_right_to_only_its_own_prefix(bucket, server):
 @pytest.fixture
 def new_client(monkeypatch):
     """Forgets the clients, which have read the environment already."""
-    monkeypatch.setattr(remote, "_reached", set())
+    monkeypatch.setattr(object_stores, "_reached", set())
     monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
 
 
@@ -86,7 +91,7 @@ def test_a_store_that_is_out_of_reach(bucket, server, monkeypatch, new_client, f
         if fault in ("closed", "silent"):
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{other.getsockname()[1]}")
         if fault == "silent":
-            monkeypatch.setattr(remote, "_FIRST_ANSWER_S", 0.5)
+            monkeypatch.setattr(object_stores, "_FIRST_ANSWER_S", 0.5)
             other.listen()
         with pytest.raises(OSError, match=message) as caught:
             line(folder=url)
@@ -108,7 +113,7 @@ def test_tensorflows_checkpoints(bucket, s3):
     local = Path(__file__).parents[1] / "training/tensorflow"
     s3.put(str(local), f"{bucket}/tf", recursive=True)
     for name in "estimator", "shards/ckpt", "saved_model/":
-        read = ol.training.read_tensorflow
+        read = functools.partial(ol.training.read_tensorflow, partition_strategy="div")
         assert_equal(dict(read(f"{bucket}/tf/{name}")), dict(read(local / name)))
     with pytest.raises(ValueError, match="There is no TensorFlow checkpoint"):
         ol.training.read_tensorflow(f"{bucket}/tf/none")
@@ -119,3 +124,42 @@ def test_a_reader_takes_its_share_of_a_pattern(bucket, s3):
         s3.pipe_file(f"{bucket}/logs/day-{day}.csv", f"day\n{day}\n".encode())
     reader = ol.Reader(f"{bucket}/logs/day-*.csv", {"day": int}, 5, shuffle=False, shard=(0, 2))
     assert [batch.to_pydict() for batch in reader()] == [{"day": [0, 2]}]
+
+
+def test_of_two_conditional_writes_only_the_first_succeeds(place):
+    remote.write(f"{place}/other", b"")
+    remote.create(f"{place}/lease", b"first")
+    with pytest.raises(FileExistsError):
+        remote.create(f"{place}/lease", b"second")
+    assert remote.read(f"{place}/lease") == b"first"
+
+
+class EmptyBucket(http.server.BaseHTTPRequestHandler):
+    """GCS's JSON API for a key that may list the objects of "empty", but not read the bucket."""
+
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/storage/v1/b/").rstrip("/")
+        status = {"empty": 403, "empty/o": 200}.get(path, 404)
+        error = {"error": {"code": status, "message": "Refused"}}
+        body = json.dumps({"kind": "storage#objects"} if status == 200 else error).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_an_empty_gcs_bucket_with_only_the_rights_to_its_objects(monkeypatch):
+    # These keep the client from looking for credentials and for the gRPC service.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), EmptyBucket) as gcs:
+        threading.Thread(target=gcs.serve_forever, daemon=True).start()
+        settings = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{gcs.server_port}"}
+        monkeypatch.setitem(fsspec.config.conf, "gs", settings)
+        assert remote.names("gs://empty/run") == set()
+        with pytest.raises(OSError, match="There is no bucket 'absent'"):
+            remote.names("gs://absent/run")
+        gcs.shutdown()

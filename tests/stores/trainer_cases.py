@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import oarlock as ol
 from oarlock._base import mirror
-from oarlock.training import WarmStart, load_batch
+from oarlock.training import WarmStart, _lease, load_batch
 from tests.processes import launch, wait_until
 from tests.training.models import (
     assert_close,
@@ -79,7 +79,7 @@ def test_a_warm_start_fetches_only_what_it_takes(run, server):
         server.requests.clear()
         warm = clicks(warm_start=WarmStart(place, "params/w"))[0]
         assert_equal(warm.params, source.params)
-        chunks = {path for method, path in server.requests if path.endswith(("/0", "/0.0"))}
+        chunks = {path for method, path in server.requests if "/process-0/" in path}
         # The parameter, and the tables' step.
         assert len(chunks) == 2
     assert_equal(
@@ -90,11 +90,11 @@ def test_a_warm_start_fetches_only_what_it_takes(run, server):
         clicks(warm_start=WarmStart(f"{run}x"))
 
 
-@pytest.mark.parametrize("refused", ["/checkpoints/4/process-0/0/0", "/4/manifest.json"])
-def test_a_save_that_is_cut_off_does_not_count(run, server, download, refused):
+@pytest.mark.parametrize("refused", ["/checkpoints/4/process-0/0-", "/4/manifest.json"])
+def test_a_save_that_is_cut_off_does_not_count(run, server, download, monkeypatch, refused):
     # Nor can it be cleared away, as when the machine is lost.
     server.refuses = lambda method, path: (
-        method == "DELETE" or (method == "PUT" and path.endswith(refused))
+        method == "DELETE" or (method == "PUT" and refused in path)
     )
     with pytest.raises(
         OSError, match=f"Could not save step 4 in {run}.*Access Denied.*Step 2 is intact"
@@ -102,6 +102,8 @@ def test_a_save_that_is_cut_off_does_not_count(run, server, download, refused):
         line(folder=run, save_every=2, steps_per_loop=1).train(BATCHES, epochs=1)
     server.refuses = lambda method, path: False
     assert saved(download()) == ["2", "4"]
+    # Its lease is left too, and has to expire.
+    monkeypatch.setattr(_lease, "_EXPIRY_S", 0.1)
     resumed = line(folder=run, steps_per_loop=1)
     assert resumed.step == 2
     resumed.train(BATCHES, epochs=1)
@@ -116,9 +118,9 @@ def test_damage_sends_a_run_back_but_an_outage_does_not(run, server, s3, downloa
     with pytest.raises(OSError, match=f"{run}/checkpoints/6"):
         line(folder=run)
     server.refuses = lambda method, path: False
-    s3.pipe_file(f"{run}/checkpoints/6/process-0/0/0", b"12345678")
+    s3.pipe_file(min(s3.find(f"{run}/checkpoints/6/process-0")), b"12345678")
     s3.rm(f"{run}/checkpoints/4/process-0", recursive=True)
-    with pytest.warns(UserWarning, match="checksum.*process-0 is missing. Using step 2"):
+    with pytest.warns(UserWarning, match="checksum.*process-0/0-.* is missing. Using step 2"):
         resumed = line(folder=run)
     resumed.train(BATCHES, epochs=1)
     assert_close(resumed.params["w"], descend(BATCHES)[0])
@@ -136,15 +138,32 @@ def test_logs_arrive_while_it_trains(run, s3, monkeypatch):
     line(folder=run, steps_per_loop=1).train(BATCHES, steps=2, hooks=[hook(after_loop=wait)])
 
 
-def test_of_two_runs_in_one_folder_the_later_goes_on(run, download):
+def test_a_second_run_is_refused_but_may_log_an_evaluation(run, download, monkeypatch):
+    monkeypatch.setattr(_lease, "_RENEW_EVERY_S", 0.1)
+
     def intrude(trainer, record):
         if trainer.step == 1:
-            line(folder=run, steps_per_loop=3).train(BATCHES, steps=3)
+            second = line(folder=run)
+            with pytest.raises(ValueError, match=f"Another run is using {run}"):
+                second.train(BATCHES, steps=3)
+            second.evaluate(BATCHES, name="test")
 
-    with pytest.raises(OSError, match="Another run has taken over"):
-        line(folder=run, steps_per_loop=1).train(BATCHES, steps=2, hooks=[hook(after_loop=intrude)])
-    assert saved(copy := download()) == ["3"]
-    assert [record["step"] for record in records(copy, "train")] == [3]
+    line(folder=run, steps_per_loop=1).train(BATCHES, steps=2, hooks=[hook(after_loop=intrude)])
+    copy = download()
+    assert (saved(copy), [record["step"] for record in records(copy, "train")]) == (["2"], [1, 2])
+    (beside,) = copy.glob("metrics-*.jsonl")
+    assert json.loads(beside.read_text())["split"] == "test"
+    assert not list(copy.glob("*lease*"))
+
+
+def test_a_checkpoint_that_another_run_has_finished_is_not_overwritten(run, s3):
+    def finish_first(step):
+        line(folder=f"{run}-other", seed=1).train(BATCHES[::-1], steps=1)
+        s3.copy(f"{run}-other/checkpoints/1/", f"{run}/checkpoints/1/", recursive=True)
+
+    with pytest.raises(OSError, match=r"Could not save step 1 .*File exists"):
+        line(folder=run).train(BATCHES, steps=1, hooks=[hook(before_save=finish_first)])
+    assert_close(line(folder=run, seed=1).params["w"], descend(BATCHES[-1:])[0])
 
 
 def test_another_programs_metrics_are_left_alone(run, s3):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.training._state import raw
+from oarlock.training._state import unwrap_prng_key
 from tests.tracer import programs
 
 
@@ -35,7 +35,7 @@ def test_a_healthy_program_is_not_blamed_and_keeps_its_bits(make):
     # The traced call may have consumed its arguments, so they are made again.
     expected = jax.jit(function)(*make()[1])
     for traced, plain in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_array_equal(raw(traced), raw(plain), strict=True)
+        np.testing.assert_array_equal(unwrap_prng_key(traced), unwrap_prng_key(plain), strict=True)
 
 
 @pytest.mark.parametrize(

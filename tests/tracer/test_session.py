@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from oarlock.training._diagnosis_batch import load_batch
+from oarlock.training import load_batch
 from tests.processes import launch
 from tests.training import models
 

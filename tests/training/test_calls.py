@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import oarlock as ol
-from oarlock.storage.checkpoints import _format, _orbax
+from oarlock._base import remote
 from oarlock.training import EarlyStopping
 from tests.training.models import (
     SGD,
@@ -141,7 +141,7 @@ def test_an_iterator_with_a_state_resumes_without_reading_what_is_used(tmp_path,
 )
 def test_another_learning_rate_in_the_same_folder_is_refused(tmp_path, make):
     line(make(0.25), folder=tmp_path).train(A, steps=1)
-    line(make(0.25), folder=tmp_path, mesh=mesh_of(2))._check_same_optimizers()
+    line(make(0.25), folder=tmp_path, mesh=mesh_of(2)).train(A, steps=0)
     other = line(make(0.02), folder=tmp_path)
     with pytest.raises(ValueError, match=r"had 0.25 where this one's have 0.02\. .*WarmStart"):
         other.train(A, steps=1)
@@ -165,6 +165,30 @@ def test_an_export_has_the_best_weights_and_leaves_the_run_as_it_is(tmp_path, ha
     assert_close(exported_weights(trainer, tmp_path / "best"), descend((A * 9)[:best])[0])
     trainer.train(B, steps=1)
     assert_close(exported_weights(trainer, tmp_path / "last"), descend((A * 9)[:last] + B[:1])[0])
+
+
+def test_the_best_is_forgotten_with_other_validation_rows_but_not_with_their_order(tmp_path):
+    easy = [{"x": batch["x"] / 100, "y": batch["y"] / 100} for batch in A]
+    trainer = line(folder=tmp_path / "run")
+    trainer.train(A, epochs=1, validation=easy)
+    # Training towards other weights makes the loss on these rows worse.
+    other = [{"x": batch["x"], "y": -batch["y"]} for batch in B]
+    trainer.train(other, epochs=1, validation=easy[::-1])
+    assert trainer.best["step"] == 5
+    trainer.train(other, epochs=2, validation=other)
+    assert trainer.best["step"] == 11
+    assert_close(exported_weights(trainer, tmp_path / "model"), descend(A + other * 2)[0])
+
+
+def test_a_large_models_best_weights_come_from_its_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr("oarlock.training._best._SMALL_BYTES", 0)
+    trainer = line(folder=tmp_path)
+    trainer.train(A, epochs=1, validation=[B[0] | {"y": B[0]["y"] * 0}], validate_every=1)
+    with trainer.best_weights():
+        assert trainer.step == 1
+        assert_close(trainer.params["w"], descend(A[:1])[0])
+    assert trainer.step == 5
+    assert_close(trainer.params["w"], descend(A)[0])
 
 
 def test_skipping_steps_does_not_hide_ruined_weights(tmp_path):
@@ -202,34 +226,25 @@ def test_an_nnx_module_keeps_what_it_changes_in_place_or_is_refused():
 
 
 @pytest.mark.parametrize("failures", [1, 2])
-def test_a_read_that_fails_for_a_moment_condemns_no_checkpoint(tmp_path, monkeypatch, failures):
+@pytest.mark.parametrize("name", ["2/manifest.json", "2/process-0/0-"])
+def test_a_read_that_fails_for_a_moment_condemns_no_checkpoint(
+    tmp_path, monkeypatch, name, failures
+):
     line(folder=tmp_path, save_every=1).train(A, steps=2)
-    load, calls = _orbax.load, itertools.count()
+    read, calls = remote.read, itertools.count()
 
-    def flaky(*arguments):
-        if next(calls) < failures:
-            raise Exception("Error reading") from ValueError(f"[os_error_code='{errno.EIO}']")
-        return load(*arguments)
+    def flaky(file):
+        if name in str(file) and next(calls) < failures:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(file)
 
-    monkeypatch.setattr(_orbax, "load", flaky)
+    monkeypatch.setattr(remote, "read", flaky)
     if failures > 1:
-        with pytest.raises(OSError, match="Input/output error") as caught:
+        with pytest.raises(OSError, match=f"Input/output error.*{name}"):
             line(folder=tmp_path)
-        assert not isinstance(caught.value, _format.DamagedError)
     trainer = line(folder=tmp_path)
     trainer.train(A, steps=1)
     assert saved(tmp_path) == ["1", "2", "3"]
-
-
-def test_without_the_systems_locks_the_run_that_came_last_goes_on(tmp_path, monkeypatch):
-    def flock(*arguments):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    monkeypatch.setattr("fcntl.flock", flock)
-    other = hook(begin=lambda trainer: line(folder=tmp_path).train(A, steps=1))
-    with pytest.raises(OSError, match="Another run has taken over"):
-        line(folder=tmp_path).train(A, steps=3, hooks=[other])
-    assert saved(tmp_path) == ["1"]
 
 
 def test_a_table_row_that_is_not_finite_is_named_when_it_would_be_saved(tmp_path):
@@ -267,7 +282,7 @@ class Calls(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.trainer = line(SLOW, folder=self.folder / "run", save_every=2, steps_per_loop=1)
-        self.trainer._steps = Calls.steps = Calls.steps or self.trainer._steps
+        self.trainer._run.steps = Calls.steps = Calls.steps or self.trainer._run.steps
         self.check()
 
     @rule(

@@ -10,12 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import oarlock as ol
-from oarlock.storage.regions import overlap
 from oarlock.training import WarmStart
 from tests.training.models import (
     ADAM,
@@ -36,13 +33,6 @@ from tests.training.models import (
 
 FIXTURE = Path(__file__).parent / "checkpoint-v1"
 WITH_L2 = ol.optim.RowwiseAdagrad(0.3, l2=0.05)
-RANGES = st.builds(range, st.integers(0, 12), st.integers(0, 40), st.integers(1, 6))
-
-
-@given(RANGES, RANGES)
-def test_overlap_finds_every_shared_position(a, b):
-    in_a, in_b = overlap((a,), (b,)) or ([slice(0)], [slice(0)])
-    assert list(a[in_a[0]]) == list(b[in_b[0]]) == sorted({*a} & {*b})
 
 
 def test_a_resumed_run_keeps_every_bit(backend, tmp_path):
@@ -76,9 +66,9 @@ def test_state_survives_any_change_of_devices(tmp_path, monkeypatch, rule, shard
     for devices, other in [(2, "replicated"), (1, None), (2, "table"), (3, "rows"), (3, "columns")]:
         moved = clicks(mesh_of(devices), rule, other, folder=tmp_path)
         assert_equal(contents(*moved), expected)
-    for own in (trainer, moved[0]):
-        own._folder = None
-        own.train(batches, max_steps=4)
+    trainer.train(batches, max_steps=4)
+    shutil.rmtree(tmp_path / "checkpoints/4")
+    moved[0].train(batches, max_steps=4)
     assert_close(contents(*moved), contents(trainer, embedding))
 
 
@@ -172,10 +162,10 @@ def cut(path):
 
 
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink])
-@pytest.mark.parametrize("file", ["manifest.json", "process-0/0/0", "process-0/0/.zarray"])
+@pytest.mark.parametrize("file", ["manifest.json", "process-0/0-*"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saves, tmp_path, damage, file):
     folder = shutil.copytree(two_saves[0], tmp_path / "run")
-    damage(folder / "checkpoints/20" / file)
+    damage(*folder.glob(f"checkpoints/20/{file}"))
     with pytest.warns(UserWarning, match=r"checkpoints/20 is damaged: .*\. Using step 10 instead"):
         trainer = line(ADAM, folder=folder)
     assert trainer.step == 10
@@ -184,7 +174,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saves, tmp_path, d
         assert saved(folder) == ["10", "20", "20.damaged"]
         assert_equal(trainer.params["w"], two_saves[1])
     else:
-        damage(folder / "checkpoints/10" / file)
+        damage(*folder.glob(f"checkpoints/10/{file}"))
         with pytest.raises(ValueError, match="No other can take its place"):
             line(ADAM, folder=folder)
         assert saved(folder) == ["10", "20"]
@@ -304,3 +294,11 @@ def test_a_warm_start_renames_and_says_what_is_missing(two_saves):
         make(3, renamed={"params/v": "params/w"})
     with pytest.raises(ValueError, match="No name has the pattern 'bias'"):
         make(pattern="bias")
+
+
+def test_a_job_that_fits_but_not_twice_is_refused_only_with_a_folder(tmp_path, monkeypatch):
+    state_bytes = 2 * 1_000_000 * 5 * 4
+    monkeypatch.setattr("oarlock.cost.host.memory_bytes", lambda **_: int(1.6 * state_bytes))
+    assert clicks(rows=1_000_000)[0].step == 0
+    with pytest.raises(ValueError, match="save"):
+        clicks(rows=1_000_000, folder=tmp_path)

@@ -1,12 +1,10 @@
 import pickle
-import socket
 
 import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._base import batches as _rows
-from oarlock.runtime import joining
+from oarlock._base.batches import checked, take
 from oarlock.training import BinaryMetrics
 from tests.processes import launch
 from tests.training.models import assert_close, assert_equal, click_batches, clicks, contents
@@ -31,6 +29,9 @@ def test_two_processes_with_any_feed_equal_one_and_share_its_checkpoints(tmp_pat
         trainer.train(data, epochs=2)
         results[feed] = contents(trainer, embedding), trainer.evaluate(data)
     results["12 and 0"] = trainer.evaluate([] if rank else shares)
+    centered = lambda params, batch: logits(params, batch) - logits(params, batch).mean()
+    uneven = [take(shares[0], np.arange(1 + 2 * rank))]
+    results["centered"] = list(trainer.predict(centered, uneven))
     results["own"] = list(trainer.predict(logits, shares))
     results["restored"] = contents(*clicks(mesh, sharding="columns", folder="alone"))
     trainer.export(logits, batches[0], "export")
@@ -51,25 +52,13 @@ def test_two_processes_with_any_feed_equal_one_and_share_its_checkpoints(tmp_pat
             assert_close(results[feed][0], contents(alone, embedding))
             assert results[feed][1] == pytest.approx(alone.evaluate(batches), 1e-5)
         assert (results[feed][1]["rows"], results["12 and 0"]["rows"]) == (16, 12)
-        first_rows = _rows.take(_rows.checked(batches[0])[0], np.arange(4))
+        first_rows = take(checked(batches[0])[0], np.arange(4))
         assert results["12 and 0"] == pytest.approx(
             alone.evaluate([first_rows, *batches[1:]]), 1e-5
         )
         assert_close(results["own"], own[rank])
+        # The processes have 1 row and 3, so there is padding between the real rows.
+        real = predictions[0][[0, 4, 5, 6]]
+        assert_close(results["centered"], [np.split(real - real.mean(), [1])[rank]])
         assert_equal(results["restored"], contents(alone, embedding))
     assert_equal(contents(*clicks(folder=tmp_path / feed)), results[feed][0])
-
-
-def test_a_process_waits_for_the_coordinators_name(monkeypatch, capsys):
-    resolve, attempts = socket.getaddrinfo, []
-
-    def late(host, *arguments):
-        attempts.append(host)
-        if len(attempts) < 4:
-            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-        return resolve("127.0.0.1", *arguments)
-
-    monkeypatch.setattr(socket, "getaddrinfo", late)
-    monkeypatch.setattr(joining.time, "sleep", lambda seconds: None)
-    assert joining._own_address("pod-0:7000") == "127.0.0.1"
-    assert "Waiting up to 300 s for the name 'pod-0'" in capsys.readouterr().err

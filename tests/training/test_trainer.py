@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import oarlock as ol
 from oarlock.training import BinaryMetrics, EarlyStopping, RegressionMetrics
+from oarlock.training._steps import Variant
 from tests.training.models import (
     ADAM,
     SGD,
@@ -73,8 +74,10 @@ def test_tables_learn_as_in_a_loop_of_ones_own_without_padding(backend):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_loop_updates_tables_in_place(devices):
     trainer, _ = clicks(mesh_of(devices), ol.optim.Adagrad(0.1, l2=0.1), "rows", rows=200_000)
-    with trainer._feeder.infeed(click_batches([8])) as infeed:
-        program = trainer._steps.train.lower(trainer._state, [next(infeed)] * 4, 4, False).compile()
+    with trainer._run.feeder.prefetched(click_batches([8])) as infeed:
+        program = trainer._run.steps.train.lower(
+            trainer._run.state, [next(infeed)] * 4, 4, Variant()
+        ).compile()
     assert program.memory_analysis().temp_size_in_bytes < 200_000 * 5 * 4 / 10
 
 
@@ -102,17 +105,17 @@ def test_loops_end_at_the_exact_step_and_host_calls_see_every_real_row(tmp_path)
 
 def test_a_time_starts_with_one_step_and_then_fills_its_loops(monkeypatch):
     now, ends = [0.0], []
-    monkeypatch.setattr(
-        "oarlock.training._loop.time", type("Clock", (), {"monotonic": lambda: now[0]})
-    )
+    clock = type("Clock", (), {"monotonic": lambda: now[0]})
+    for module in "_loop", "_stepping":
+        monkeypatch.setattr(f"oarlock.training.{module}.time", clock)
     trainer = line(steps_per_loop="1m")
-    compiled = trainer._steps.train
+    compiled = trainer._run.steps.train
 
     def ten_seconds_a_step(state, batches, count, outputs):
         now[0] += 10.0 * int(count)
         return compiled(state, batches, count, outputs)
 
-    trainer._steps.train = ten_seconds_a_step
+    trainer._run.steps.train = ten_seconds_a_step
     note = hook(after_loop=lambda trainer, record: ends.append(trainer.step))
     trainer.train(line_batches([2] * 30), max_steps=20, hooks=[note])
     assert ends == [6, 12, 18, 20]

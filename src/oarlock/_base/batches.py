@@ -1,121 +1,90 @@
 """Batches on the host: pytrees whose arrays and Bags all have a first axis of rows."""
 
-import ast
-import io
 from collections.abc import Collection
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from oarlock._base.bags import positions, starts_of
-from oarlock._base.id_checks import Bags, checked_bags, integers
+from oarlock._base.bags import Bags, positions, starts_of
+from oarlock._base.id_checks import checked_bags, integers
 from oarlock._base.trees import by_name, name_of
+from oarlock._base.types import HostArray, KeyPath, PyTree
 
+#: The key under which a batch that is a dict has its features' ids.
 IDS = "ids"
+Leaf: TypeAlias = HostArray | Bags
+
+#: Times in seconds since 1974 lie between these. Larger numbers stand for infinity, as in a mask.
+_SMALLEST_TIME = 2**27
+_LARGEST_TIME = 2**63
 
 
-def _is_leaf(node: Any) -> bool:
-    """A list of numbers is an array."""
-    return isinstance(node, Bags) or (
-        isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
-    )
-
-
-def by_path(batch: Any) -> dict[str, Any]:
+def by_path(batch: PyTree) -> dict[str, Leaf]:
+    """The batch's leaves, each under its path, such as "ids/item"."""
     return by_name(batch, _is_leaf)
 
 
-def paths(batch: Any) -> Any:
+def paths(batch: PyTree) -> PyTree:
     """The same structure, with each leaf's path in its place."""
     return jax.tree.map_with_path(lambda path, _: name_of(path), batch, is_leaf=_is_leaf)
 
 
-def checked(batch: Any, only: Collection[str] | None = None) -> tuple[Any, int]:
-    """The batch, or `only` some paths, as NumPy arrays; and its number of rows."""
+def checked(batch: PyTree, only: Collection[str] | None = None) -> tuple[PyTree, int]:
+    """Convert a user's batch to NumPy arrays, and count its rows.
+
+    Args:
+        batch: Its leaves are arrays, lists of numbers, or under "ids" also Bags.
+        only: If given, the leaves at other paths become None.
+
+    Raises:
+        TypeError: A leaf does not hold numbers.
+        ValueError: The leaves differ in their rows, or JAX would change a value.
+    """
     # NumPy would make one matrix of its columns, and the loss would then fail to find them.
     if hasattr(batch, "column_names"):
         raise TypeError(
             "A batch must be made of arrays, got an Arrow table. Convert it, as in "
             'reader.map(lambda table: {"y": table["y"].to_numpy()}).'
         )
-    rows: dict[str, int] = {}
+    rows_by_leaf: dict[str, int] = {}
 
-    def convert(path: Any, leaf: Any) -> Any:
+    def convert(path: KeyPath, leaf: ArrayLike | Bags) -> Leaf | None:
         if only is not None and name_of(path) not in only:
             return None
-        where, is_ids = f"batch{jax.tree_util.keystr(path)}", _key(path) == IDS
-        if isinstance(leaf, Bags):
-            if not is_ids:
-                raise TypeError(f"{where} is Bags, which belong under batch[{IDS!r}].")
-            leaf = checked_bags(where, leaf)
-            rows[where] = len(leaf.lengths)
-            return leaf
-        leaf = integers(where, leaf) if is_ids else np.asarray(leaf)
-        if not is_ids:
-            check_fits_jax(where, leaf)
-            _check_keeps_units(where, leaf)
-        if not leaf.ndim:
-            raise ValueError(f"{where} is a single number. Give it a value for each row.")
-        rows[where] = len(leaf)
-        return leaf
+        where = f"batch{jax.tree_util.keystr(path)}"
+        holds_ids = bool(path) and getattr(path[0], "key", None) == IDS
+        converted = _checked_leaf(where, leaf, holds_ids)
+        rows_by_leaf[where] = len(converted.lengths if isinstance(converted, Bags) else converted)
+        return converted
 
     batch = jax.tree.map_with_path(convert, batch, is_leaf=_is_leaf)
-    if not rows:
+    if not rows_by_leaf:
         raise ValueError("A batch holds no arrays.")
-    (first, count), *others = rows.items()
-    for where, own in others:
-        if own != count:
-            raise ValueError(f"{where} has {own} rows, but {first} has {count}.")
-    return batch, count
+    (first, expected), *others = rows_by_leaf.items()
+    for where, rows in others:
+        if rows != expected:
+            raise ValueError(f"{where} has {rows} rows, but {first} has {expected}.")
+    return batch, expected
 
 
-def take(batch: Any, rows: NDArray[np.intp]) -> Any:
-    def of_leaf(leaf: Any) -> Any:
+def take(batch: PyTree, rows: NDArray[np.intp]) -> PyTree:
+    """These rows of a checked batch. A row may be taken several times."""
+
+    def take_from(leaf: Leaf) -> Leaf:
         if not isinstance(leaf, Bags):
             return leaf[rows]
-        sizes = leaf.lengths.reshape(len(leaf.lengths), -1).sum(1)
-        source = positions(starts_of(sizes)[rows], sizes[rows])
+        values_per_row = leaf.lengths.reshape(len(leaf.lengths), -1).sum(1)
+        source = positions(starts_of(values_per_row)[rows], values_per_row[rows])
         weights = None if leaf.weights is None else leaf.weights[source]
         return Bags(leaf.values[source], leaf.lengths[rows], weights)
 
-    return jax.tree.map(of_leaf, batch, is_leaf=_is_leaf)
+    return jax.tree.map(take_from, batch, is_leaf=_is_leaf)
 
 
-def to_bytes(batch: Any) -> bytes:
-    """For another process. Nothing is pickled, since the line between them is not guarded."""
-    arrays: dict[str, Any] = {}
-
-    def put(leaf: Any) -> str:
-        name = str(len(arrays))
-        parts = vars(leaf) if isinstance(leaf, Bags) else {"array": leaf}
-        arrays.update({f"{name}.{part}": x for part, x in parts.items() if x is not None})
-        return name
-
-    skeleton = repr(jax.tree.map(put, batch, is_leaf=_is_leaf))
-    try:
-        ast.literal_eval(skeleton)
-    except (SyntaxError, ValueError):
-        raise TypeError(
-            "A batch that goes to another process must be made of plain dicts, tuples and lists."
-        ) from None
-    np.savez(file := io.BytesIO(), allow_pickle=False, skeleton=skeleton, **arrays)
-    return file.getvalue()
-
-
-def from_bytes(data: bytes) -> Any:
-    arrays = np.load(io.BytesIO(data))
-
-    def get(name: str) -> Any:
-        if f"{name}.array" in arrays:
-            return arrays[f"{name}.array"]
-        return Bags(*(arrays.get(f"{name}.{part}") for part in ("values", "lengths", "weights")))
-
-    return jax.tree.map(get, ast.literal_eval(str(arrays["skeleton"])))
-
-
-def check_fits_jax(where: str, array: NDArray[Any]) -> None:
+def check_fits_jax(where: str, array: HostArray) -> None:
+    """Refuse an array that JAX cannot hold, or whose integers it would cut to 32 bits."""
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"{where} must hold numbers, got {array.dtype}.")
     kept = jax.dtypes.canonicalize_dtype(array.dtype)
@@ -126,20 +95,39 @@ def check_fits_jax(where: str, array: NDArray[Any]) -> None:
         )
 
 
-def _check_keeps_units(where: str, array: NDArray[Any]) -> None:
-    """Any float64 is rounded a little, but a time in seconds would lose whole minutes."""
+def _is_leaf(node: object) -> bool:
+    """A list of numbers counts as one array, and Bags as one leaf."""
+    if isinstance(node, list):
+        return all(map(np.isscalar, jax.tree.leaves(node)))
+    return isinstance(node, Bags)
+
+
+def _checked_leaf(where: str, leaf: ArrayLike | Bags, holds_ids: bool) -> Leaf:
+    if isinstance(leaf, Bags):
+        if not holds_ids:
+            raise TypeError(f"{where} is Bags, which belong under batch[{IDS!r}].")
+        return checked_bags(where, leaf)
+    if holds_ids:
+        array = integers(where, leaf)
+    else:
+        array = np.asarray(leaf)
+        check_fits_jax(where, array)
+        _check_keeps_units(where, array)
+    if not array.ndim:
+        raise ValueError(f"{where} is a single number. Give it a value for each row.")
+    return array
+
+
+def _check_keeps_units(where: str, array: HostArray) -> None:
+    """Any float64 is rounded a little in float32, but a time in seconds would lose minutes."""
     if array.dtype != np.float64 or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return
-    sizes = np.abs(array)
-    # Times since 1974 lie between these. Larger numbers stand for infinity, as in a mask.
-    large = array[(sizes > 2**27) & (sizes < 2**63)]
-    if len(changed := large[np.abs(large.astype(np.float32) - large) >= 1]):
+    magnitudes = np.abs(array)
+    large = array[(magnitudes > _SMALLEST_TIME) & (magnitudes < _LARGEST_TIME)]
+    changed = large[np.abs(large.astype(np.float32) - large) >= 1]
+    if len(changed):
         raise ValueError(
             f"{where} has numbers that JAX would cut to float32, such as {changed[0]:.0f} to "
             f"{np.float32(changed[0]):.0f}. Subtract a base from times. If the digits do not "
             "matter, convert with astype(np.float32)."
         )
-
-
-def _key(path: Any) -> object:
-    return getattr(path[0], "key", None) if path else None

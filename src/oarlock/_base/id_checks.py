@@ -1,14 +1,13 @@
 """The checks that ids pass on the host."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from oarlock._base.bags import Bags as Bags
+from oarlock._base.types import HostArray
 
 
-def integers(what: str, values: Any) -> NDArray[Any]:
+def integers(what: str, values: ArrayLike) -> HostArray:
     """`values` as an integer array, with all of their bits."""
     try:
         array = np.asarray(values)
@@ -28,9 +27,17 @@ def integers(what: str, values: Any) -> NDArray[Any]:
 
 
 def invalid_ids(
-    what: str, ids: NDArray[Any], table: str, rows: int, on_invalid: str
+    what: str, ids: HostArray, table: str, rows: int, on_invalid: str
 ) -> NDArray[np.bool_] | None:
-    """Where `ids` lie outside the table, or None if nowhere."""
+    """A mask of the ids that lie outside a table, or None if there are none.
+
+    Args:
+        what: What an error calls the ids.
+        ids: Integers of any shape.
+        table: What an error calls the table.
+        rows: The table's number of rows.
+        on_invalid: With "error", such an id raises a ValueError.
+    """
     if ids.size == 0:
         return None
     if ids.dtype.kind == "i" and ids.itemsize >= 4:

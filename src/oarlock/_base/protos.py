@@ -2,10 +2,9 @@
 
 import types
 from collections.abc import Mapping
-from typing import Any
 
 
-def messages(described: Mapping[str, str]) -> Any:
+def messages(described: Mapping[str, str]) -> types.SimpleNamespace:
     """A class for each message, whose fields are given as "name number type", with commas between.
 
     A * after the type makes a field repeated, and a ? puts it in the message's oneof, "value".
@@ -33,9 +32,13 @@ def messages(described: Mapping[str, str]) -> Any:
                 added.oneof_index = 0
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    find = pool.FindMessageTypeByName
-    return types.SimpleNamespace(**{n: message_factory.GetMessageClass(find(n)) for n in described})
+    classes = {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        for name in described
+    }
+    return types.SimpleNamespace(**classes)
 
 
 def masked(crc32c: int) -> int:
+    """A CRC-32C as TensorFlow stores it: rotated and offset, so that data may hold checksums."""
     return ((crc32c >> 15 | crc32c << 17) + 0xA282EAD8) & 0xFFFFFFFF

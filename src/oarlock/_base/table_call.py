@@ -6,7 +6,7 @@ from typing import NamedTuple
 class TableCall(NamedTuple):
     """What one call of a C++ table kernel does."""
 
-    #: "table_lookup" or "table_update".
+    #: Either "table_lookup" or "table_update".
     name: str
     #: For each table, its rows and the ids that it gets.
     tables: tuple[tuple[int, int], ...]

@@ -5,7 +5,6 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -13,10 +12,12 @@ from oarlock import cli
 from oarlock.cli._errors import UserError, as_user_error
 from oarlock.parallel import initialize
 from oarlock.runtime import heartbeat, messages
+from oarlock.runtime.supervisor import WorkerSettings
 
 
-def main(settings: dict[str, Any], arguments: list[str]) -> None:
-    heartbeat.attach(settings["link"])
+def main(settings: WorkerSettings, arguments: list[str]) -> None:
+    """Run to the end, or report a failure to the supervisor, which then ends every process."""
+    heartbeat.attach(settings["heartbeat"])
     try:
         with as_user_error():
             _join(settings)
@@ -42,10 +43,10 @@ def main(settings: dict[str, Any], arguments: list[str]) -> None:
         heartbeat.fail(text, 1, is_consequence=could_be_a_peers)
 
 
-def _join(settings: dict[str, Any]) -> None:
+def _join(settings: WorkerSettings) -> None:
     if settings["devices"] is not None:
         jax.config.update("jax_num_cpu_devices", settings["devices"])
-    initialize(**settings["job"])
+    initialize(**settings["joining"])
 
 
 def _run(is_script: bool, arguments: list[str]) -> None:
@@ -57,8 +58,9 @@ def _run(is_script: bool, arguments: list[str]) -> None:
         cli.run(arguments, is_worker=True)
 
 
-def _rank(settings: dict[str, Any]) -> int:
-    return jax.process_index() if settings["job"].get("rank") is None else settings["job"]["rank"]
+def _rank(settings: WorkerSettings) -> int:
+    rank = settings["joining"].get("rank")
+    return jax.process_index() if rank is None else rank
 
 
 if __name__ == "__main__":

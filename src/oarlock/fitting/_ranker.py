@@ -64,6 +64,7 @@ class Ranker:
             steps_per_loop="0.5s",
             # The command says for itself where a run is.
             quiet=True,
+            pad_batches=True,
             **options,
         )
 

@@ -1,20 +1,20 @@
 """Moves batches to the devices ahead of the steps that use them."""
 
-import collections
+import functools
 import math
-import threading
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from oarlock._base.checks import check_divides, check_integer
-from oarlock._compat import default_device
-from oarlock.runtime.messages import Channel
+from oarlock._base.types import KeyPath, PyTree
 from oarlock.runtime.placing import from_local
+from oarlock.runtime.prefetching import Prefetcher
 
 
 class Infeed:
@@ -30,47 +30,42 @@ class Infeed:
         specs: A `PartitionSpec`, or a pytree of them that is a prefix of a batch. The default
             splits the first axis between replicas; `P("replica", "core")` also splits the second
             between each replica's cores, and `P()` gives every device the whole.
+        prefetch: How many batches wait on the devices.
+
+    Raises:
+        ValueError: On iteration, if an axis does not divide between its devices.
+
+    Example:
+        >>> import jax, numpy as np, oarlock as ol
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], "replica")
+        >>> with ol.parallel.Infeed([{"x": np.ones((8, 3))}], mesh) as infeed:
+        ...     for batch in infeed:
+        ...         print(batch["x"].addressable_shards[0].data.shape)
+        (4, 3)
     """
 
     def __init__(
-        self, batches: Iterable[Any], mesh: Mesh | None = None, specs: Any = None, prefetch: int = 2
+        self,
+        batches: Iterable[PyTree],
+        mesh: Mesh | None = None,
+        specs: PyTree = None,
+        prefetch: int = 2,
     ) -> None:
-        if mesh is None and specs is not None:
-            raise ValueError("specs name the axes of a mesh. Pass one.")
-        self._mesh = mesh
-        self._specs = P(mesh.axis_names[0]) if mesh is not None and specs is None else specs
-        self._prefetch = check_integer("prefetch", prefetch, 1)
-        self._ready: collections.deque[Any] = collections.deque()
-        self._changed = threading.Condition()
-        self._error: BaseException | None = None
-        self._ended = self._closed = False
-        self._thread = threading.Thread(
-            target=self._fill,
-            args=(iter(batches), Channel("infeed"), default_device()),
-            name="oarlock-infeed",
-            daemon=True,
-        )
-        self._thread.start()
+        depth = check_integer("prefetch", prefetch, 1)
+        if mesh is None:
+            if specs is not None:
+                raise ValueError("specs name the axes of a mesh. Pass one.")
+            placed = map(jax.device_put, batches)
+        else:
+            specs = P(mesh.axis_names[0]) if specs is None else specs
+            placed = map(functools.partial(_on_mesh, mesh, specs), batches)
+        self._prefetcher = Prefetcher(placed, depth)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._ended or self._closed)
-            self._changed.notify_all()
-            if self._ready:
-                return self._ready.popleft()
-            error, self._error = self._error, None
-        raise StopIteration if error is None or self._closed else error
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._ready.clear()
-            self._changed.notify_all()
-        # A source that never returns must not hold the caller up.
-        self._thread.join(timeout=2)
+    def __next__(self) -> PyTree:
+        return next(self._prefetcher)
 
     def __enter__(self) -> Self:
         return self
@@ -78,55 +73,27 @@ class Infeed:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _has_next(self) -> bool:
-        """Whether a batch is still to come, or an error in its place."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._ended)
-            return bool(self._ready or self._error)
+    def close(self) -> None:
+        """End the thread, and drop the batches that it has read ahead."""
+        self._prefetcher.close()
 
-    def _look_ahead(self, prefetch: int) -> None:
-        with self._changed:
-            self._prefetch = prefetch
-            self._changed.notify_all()
 
-    def _put_back(self, batches: list[Any]) -> None:
-        with self._changed:
-            self._ready.extendleft(reversed(batches))
+def _on_mesh(mesh: Mesh, specs: PyTree, batch: PyTree) -> PyTree:
+    def place(path: KeyPath, leaf: ArrayLike, spec: P) -> jax.Array:
+        if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+            return leaf
+        _check_splits(f"The batch{jax.tree_util.keystr(path)}", np.shape(leaf), mesh, spec)
+        return from_local(leaf, NamedSharding(mesh, spec))
 
-    def _fill(self, batches: Iterable[Any], channel: Channel, device: Any) -> None:
-        try:
-            with channel.used(), jax.default_device(device):
-                for batch in batches:
-                    placed = self._place(batch)
-                    with self._changed:
-                        self._ready.extend([] if self._closed else [placed])
-                        self._changed.notify_all()
-                        self._changed.wait_for(lambda: len(self._ready) < self._prefetch)
-                        if self._closed:
-                            return
-        except BaseException as error:
-            self._error = error
-        finally:
-            with self._changed:
-                self._ended = True
-                self._changed.notify_all()
+    return jax.tree.map_with_path(place, batch, jax.tree.broadcast(specs, batch))
 
-    def _place(self, batch: Any) -> Any:
-        mesh = self._mesh
-        if mesh is None:
-            return jax.device_put(batch)
 
-        def place(path: Any, leaf: Any, spec: P) -> Any:
-            if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
-                return leaf
-            where, shape = f"The batch{jax.tree_util.keystr(path)}", np.shape(leaf)
-            sharding = NamedSharding(mesh, spec)
-            if len(spec) > len(shape):
-                raise ValueError(f"{where} has shape {shape}, too few axes for {spec}.")
-            for axis, names in enumerate(spec):
-                names = (names,) if isinstance(names, str) else names or ()
-                parts = math.prod(mesh.local_mesh.shape[name] for name in names)
-                check_divides(f"{where}: axis {axis}", shape[axis], parts, ", or pad it")
-            return from_local(leaf, sharding)
-
-        return jax.tree.map_with_path(place, batch, jax.tree.broadcast(self._specs, batch))
+def _check_splits(where: str, shape: tuple[int, ...], mesh: Mesh, spec: P) -> None:
+    if len(spec) > len(shape):
+        raise ValueError(f"{where} has shape {shape}, too few axes for {spec}.")
+    for axis, entry in enumerate(spec):
+        if entry is None:
+            continue
+        names = (entry,) if isinstance(entry, str) else entry
+        parts = math.prod(mesh.local_mesh.shape[name] for name in names)
+        check_divides(f"{where}: axis {axis}", shape[axis], parts, ", or pad it")

@@ -7,7 +7,6 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,8 @@ from oarlock.runtime.messages import gather
 from oarlock.runtime.placing import automatic, from_local
 
 #: A scheduler may start this process before the coordinator's has a name. JAX waits as long.
-_NAME_WAIT_S, _NAME_RETRY_S = 300, 2
+_NAME_WAIT_S = 300
+_NAME_RETRY_S = 2
 
 
 def initialize(
@@ -38,10 +38,16 @@ def initialize(
 
     Args:
         coordinator: The HOST:PORT at which process 0 listens. Nothing is authenticated.
+        rank: This process's number, from 0.
+        processes: How many the job has.
         detect_cluster: Let JAX find the other three under Slurm, Open MPI, Kubernetes or Cloud
             TPU. Only then does it look at the environment, or ask a cloud's metadata server.
         local_device_ids: The machine's GPUs that this process takes. None is all, or under Slurm
             the one of its local rank.
+
+    Raises:
+        ValueError: Only some of the first three are given, the coordinator cannot be reached, or
+            no cluster is detected.
     """
     given = [value is not None for value in (coordinator, rank, processes)]
     if not detect_cluster and not any(given):
@@ -51,7 +57,8 @@ def initialize(
     if processes is not None and rank is not None:
         check_integer("rank", rank, 0, check_integer("processes", processes, 1) - 1)
     if coordinator is not None:
-        _own_address(coordinator)
+        # This waits for the name, and gives a clearer error for a bad address than JAX would.
+        _address_towards(coordinator)
     # JAX's own service would swallow SIGTERM unless every loop polled it.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -68,7 +75,7 @@ def initialize(
             f"JAX found no cluster ({error}) Give the coordinator, the rank and the number of "
             "processes. Under Kubernetes, JAX needs the package `kubernetes`."
         ) from None
-    bind_cpu_collectives(_own_address(coordinator_address()))
+    bind_cpu_collectives(_address_towards(coordinator_address()))
     connect(automatic(None))
 
 
@@ -85,8 +92,11 @@ def connect(mesh: Mesh) -> None:
 @functools.cache
 def _connect(mesh: Mesh) -> None:
     def sums(x: jax.Array) -> list[jax.Array]:
-        others = [tuple(n for n in mesh.axis_names if n != name) for name in mesh.axis_names]
-        return [lax.psum(x, axes) for axes in (mesh.axis_names, *mesh.axis_names, *others)]
+        results = [lax.psum(x, mesh.axis_names)]
+        for axis in mesh.axis_names:
+            other_axes = tuple(name for name in mesh.axis_names if name != axis)
+            results += [lax.psum(x, axis), lax.psum(x, other_axes)]
+        return results
 
     zero = from_local(np.zeros(1, np.float32), NamedSharding(mesh, P()))
     program = jax.shard_map(sums, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
@@ -108,28 +118,29 @@ def _without_standard_output() -> Iterator[None]:
             os.dup2(saved.fileno(), 1)
 
 
-def _own_address(coordinator: str) -> str:
+def _address_towards(coordinator: str) -> str:
     """The address of the interface that leads to the coordinator. No packet is sent."""
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"The coordinator must be HOST:PORT, got {coordinator!r}.")
     try:
-        family, kind, _, _, to = _resolved(host.strip("[]"), port)
+        _wait_for_name(host.strip("[]"))
+        family, kind, _, _, address = socket.getaddrinfo(
+            host.strip("[]"), port, 0, socket.SOCK_DGRAM
+        )[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(to)
+            probe.connect(address)
             return str(probe.getsockname()[0])
     except OSError as error:
         raise ValueError(f"Cannot reach the coordinator {coordinator}: {error.strerror}.") from None
 
 
-def _resolved(host: str, port: str) -> Any:
-    def look_up() -> Any:
-        return socket.getaddrinfo(host, port, 0, socket.SOCK_DGRAM)[0]
-
+def _wait_for_name(host: str) -> None:
+    """Return once the name resolves, or when the time is up."""
     for attempt in range(_NAME_WAIT_S // _NAME_RETRY_S):
         with contextlib.suppress(socket.gaierror):
-            return look_up()
-        if not attempt:
+            socket.getaddrinfo(host, None)
+            return
+        if attempt == 0:
             print(f"Waiting up to {_NAME_WAIT_S} s for the name {host!r}.", file=sys.stderr)
         time.sleep(_NAME_RETRY_S)
-    return look_up()

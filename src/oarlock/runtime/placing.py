@@ -1,11 +1,13 @@
-"""Moves host arrays onto a mesh, without the collective by which `jax.device_put` checks them."""
+"""Moves arrays between the host and a mesh, which may span several processes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
+from jax.typing import ArrayLike
+
+from oarlock._base.types import Device, HostArray, PyTree
 
 
 def automatic(mesh: Mesh | None) -> Mesh:
@@ -19,29 +21,33 @@ def automatic(mesh: Mesh | None) -> Mesh:
 
 def local_positions(mesh: Mesh) -> list[int]:
     """Where this process's devices are in the flattened mesh."""
-    own = jax.process_index()
-    return [i for i, device in enumerate(mesh.devices.flat) if device.process_index == own]
+    process = jax.process_index()
+    return [i for i, device in enumerate(mesh.devices.flat) if device.process_index == process]
 
 
-def from_local(tree: Any, sharding: Sharding | None) -> Any:
-    """Global arrays from this process's share of each; of a replicated one, that is the whole."""
+def from_local(tree: PyTree, sharding: Sharding | None) -> PyTree:
+    """Make global arrays from this process's share of each. Of a replicated one, that is all.
+
+    Unlike `jax.device_put`, this runs no collective to check that the processes agree, so it is
+    safe on any thread. A sharding of None is the default device.
+    """
     if sharding is None:
         return jax.device_put(tree)
-    is_whole = sharding.is_fully_addressable
+    is_one_process = sharding.is_fully_addressable
 
-    def place(leaf: Any) -> jax.Array:
-        if is_whole and type(leaf) is np.ndarray:
+    def place(leaf: ArrayLike) -> jax.Array:
+        if is_one_process and type(leaf) is np.ndarray:
             # For a batch's many small arrays, this takes half of `device_put`'s time.
             return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
         is_traced = isinstance(leaf, jax.core.Tracer)
-        if is_whole or is_traced or not getattr(leaf, "is_fully_addressable", True):
+        if is_one_process or is_traced or not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 
     return jax.tree.map(place, tree)
 
 
-def to_host(array: jax.Array) -> Any:
+def to_host(array: jax.Array) -> HostArray:
     """All of an array, in every process. All must call this together."""
     if not (array.is_fully_addressable or array.is_fully_replicated):
         assert isinstance(array.sharding, NamedSharding)
@@ -49,12 +55,17 @@ def to_host(array: jax.Array) -> Any:
     return np.asarray(array)
 
 
-def by_task(devices: Sequence[Any] | None) -> list[list[Any]]:
-    hosts: dict[int, list[Any]] = {}
+def by_task(devices: Sequence[Device] | None) -> list[list[Device]]:
+    """The devices of each process, which TensorFlow calls a task. None is all devices.
+
+    Raises:
+        ValueError: The processes have different numbers of devices.
+    """
+    by_process: dict[int, list[Device]] = {}
     for device in jax.devices() if devices is None else devices:
-        hosts.setdefault(device.process_index, []).append(device)
-    tasks = [task for _, task in sorted(hosts.items())]
-    if len({len(task) for task in tasks}) != 1:
-        counts = [len(task) for task in tasks]
+        by_process.setdefault(device.process_index, []).append(device)
+    tasks = [by_process[process] for process in sorted(by_process)]
+    counts = [len(task) for task in tasks]
+    if len(set(counts)) != 1:
         raise ValueError(f"Every host needs the same number of devices, but they have {counts}.")
     return tasks

@@ -1,4 +1,8 @@
-"""Starts a job's processes on this machine, watches them, and leaves none behind."""
+"""Starts a job's processes on this machine, watches their heartbeats, and leaves none behind.
+
+An error in a worker ends the job with that worker's message. A *fault*, which is a worker that
+was killed or is stuck, restarts all workers, which then resume from their last checkpoint.
+"""
 
 import contextlib
 import json
@@ -10,108 +14,87 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
-from oarlock._base.checks import check_integer
+from oarlock.runtime.heartbeat import Status
+from oarlock.runtime.layout import Joining, Layout
 
+__all__ = ["Layout", "WorkerSettings", "supervise"]
+
+#: The module that each worker runs, with its settings as JSON and then the user's arguments.
+_WORKER_MODULE = "oarlock.cli._worker"
 #: How long an error that may be a peer's doing waits for the real cause to show.
 _GRACE_S = 5
+_POLL_S = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The command's flags for where a job runs."""
+class WorkerSettings(TypedDict):
+    """What a worker is told on its command line."""
 
-    processes: int | None = None
-    devices: int | None = None
-    coordinator: str | None = None
-    rank: int | None = None
-    detect_cluster: bool = False
-    restarts: int = 3
-    stall_limit_s: float = 600
-
-    def __post_init__(self) -> None:
-        for flag, value in (("--processes", self.processes), ("--devices", self.devices)):
-            if value is not None:
-                check_integer(flag, value, 1, 4096)
-        if not self.stall_limit_s > 0:
-            raise ValueError(f"--stall-limit must be above 0 seconds, got {self.stall_limit_s}.")
-        check_integer("--restarts", self.restarts, 0)
-
-    @property
-    def spans_hosts(self) -> bool:
-        return self.detect_cluster or self.coordinator is not None or self.rank is not None
-
-    def jobs(self) -> list[dict[str, Any]]:
-        """The arguments of `initialize` for each process on this machine."""
-        if self.spans_hosts:
-            given = {"coordinator": self.coordinator, "rank": self.rank}
-            gpus = None if self.devices is None else list(range(self.devices))
-            rest = {"detect_cluster": self.detect_cluster, "local_device_ids": gpus}
-            return [given | {"processes": self.processes} | rest]
-        if (self.processes or 1) == 1:
-            return [{}]
-        assert self.processes is not None
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-        each = self.devices or 1
-        return [
-            {"coordinator": coordinator, "rank": rank, "processes": self.processes}
-            | {"local_device_ids": list(range(rank * each, (rank + 1) * each))}
-            for rank in range(self.processes)
-        ]
+    joining: Joining
+    #: The number of virtual CPU devices, if the user has asked for one.
+    devices: int | None
+    #: Whether the arguments name a user's script, and not one of our commands.
+    is_script: bool
+    #: The file descriptor of its socket to the supervisor.
+    heartbeat: int
 
 
 class _Outcome(NamedTuple):
-    status: int
+    exit_status: int
     text: str = ""
     is_fault: bool = False
 
 
 class _Worker:
-    def __init__(self, index: int, settings: dict[str, Any], arguments: list[str]) -> None:
-        rank = settings["job"].get("rank", 0)
+    """A running process, and the last that was heard from it."""
+
+    def __init__(
+        self, joining: Joining, layout: Layout, arguments: list[str], is_script: bool
+    ) -> None:
+        rank = joining.get("rank", 0)
         self.name = "This host's process" if rank is None else f"Process {rank}"
-        self.line, theirs = socket.socketpair()
+        has_input = layout.spans_hosts or rank == 0
+        self.connection, theirs = socket.socketpair()
         with theirs:
-            settings = settings | {"link": theirs.fileno()}
+            settings = WorkerSettings(
+                joining=joining,
+                devices=layout.devices,
+                is_script=is_script,
+                heartbeat=theirs.fileno(),
+            )
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "oarlock.cli._worker",
-                    json.dumps(settings),
-                    *arguments,
-                ],
-                stdin=subprocess.DEVNULL if index else None,
+                [sys.executable, "-P", "-m", _WORKER_MODULE, json.dumps(settings), *arguments],
+                stdin=None if has_input else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # So that a terminal's Ctrl-C reaches it once, through us.
+                # In a session of its own, a terminal's Ctrl-C reaches it only once, through us.
                 start_new_session=True,
             )
-        self.said: dict[str, Any] = {}
+        self.status = Status()
         self.is_connected = True
         self.heard_at = self.advanced_at = time.monotonic()
-        self._unread = b""
+        self._partial_line = b""
 
     def listen(self) -> None:
-        data = self.line.recv(2**16)
+        """Take in the heartbeats that have arrived."""
+        data = self.connection.recv(2**16)
         self.is_connected = bool(data)
-        *lines, self._unread = (self._unread + data).split(b"\n")
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in lines:
-            before = self.said.get("progress"), self.said.get("work")
-            self.said |= json.loads(line)
+            before = self.status
+            self.status = Status.parse(line)
             self.heard_at = time.monotonic()
-            if before[0] is None or (self.said["progress"], self.said["work"]) != before:
+            has_moved = (self.status.progress, self.status.work) != (before.progress, before.work)
+            if has_moved or before.progress is None:
                 self.advanced_at = self.heard_at
 
-    def where(self) -> str:
-        return "" if self.said.get("step") is None else f" after step {self.said['step']}"
+    def after_step(self) -> str:
+        """Words for a message, which say how far it had come."""
+        return "" if self.status.step is None else f" after step {self.status.step}"
 
     def kill(self) -> None:
-        # The whole group, which includes any processes that a user's script has started.
+        """Kill its whole group, which includes any processes that a user's script has started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
@@ -120,21 +103,21 @@ def supervise(layout: Layout, arguments: list[str], is_script: bool) -> int:
     """Run a script, or one of our commands, in every process. Returns the exit status."""
     # Other hosts would not restart with this one; across hosts that is the scheduler's job.
     restarts = 0 if layout.spans_hosts else layout.restarts
+    can_resume = not is_script
     workers: list[_Worker] = []
-    with _forwarded_signals(workers) as received:
+    with _forwarded_signals(workers) as signals:
         for attempt in range(restarts + 1):
-            settings = {"devices": layout.devices, "is_script": is_script}
             try:
-                for index, job in enumerate(layout.jobs()):
-                    workers.append(_Worker(index, settings | {"job": job}, arguments))
-                outcome = _watch(workers, layout.stall_limit_s, received)
+                for joining in layout.local_processes():
+                    workers.append(_Worker(joining, layout, arguments, is_script))
+                outcome = _watch(workers, layout.stall_limit_s, signals)
             finally:
                 _end(workers)
-            can_resume = not is_script or any(w.said.get("resumable") for w in workers) or attempt
+            can_resume |= any(worker.status.is_resumable for worker in workers)
             workers.clear()
             if not outcome.is_fault:
                 print(outcome.text, end="", file=sys.stderr)
-                return outcome.status
+                return outcome.exit_status
             if not can_resume or attempt == restarts:
                 gave_up = f" Giving up after {attempt} restarts." if attempt else ""
                 print(outcome.text + gave_up, file=sys.stderr)
@@ -144,52 +127,75 @@ def supervise(layout: Layout, arguments: list[str], is_script: bool) -> int:
     return 1
 
 
-def _watch(workers: list[_Worker], stall_limit_s: float, received: list[int]) -> _Outcome:
-    deadline, awake_at = None, time.monotonic()
+def _watch(workers: list[_Worker], stall_limit_s: float, signals: list[int]) -> _Outcome:
+    """Wait until the workers have ended, or until one has failed or is stuck."""
+    failed_at = None
+    awake_at = time.monotonic()
     while True:
-        lines = {worker.line: worker for worker in workers if worker.is_connected}
-        for line in select.select(list(lines), [], [], 0.05)[0]:
-            lines[line].listen()
+        _listen(workers)
         if time.monotonic() - awake_at > _GRACE_S:
             # This process was suspended, and that time is not the workers' fault.
             for worker in workers:
                 worker.heard_at = worker.advanced_at = time.monotonic()
         awake_at = time.monotonic()
-        codes = [worker.process.poll() for worker in workers]
-        failed = [worker.said for worker in workers if "failure" in worker.said]
-        if causes := [said for said in failed if not said["is_consequence"]]:
-            return _Outcome(causes[0]["status"], causes[0]["failure"])
-        if dead := [(w, code) for w, code in zip(workers, codes, strict=True) if code]:
-            # JAX aborts the survivors of a lost process.
-            return _death(*min(dead, key=lambda pair: pair[1] == -signal.SIGABRT), received)
-        if all(code == 0 for code in codes):
+        failures = [worker.status.failure for worker in workers if worker.status.failure]
+        for failure in failures:
+            if not failure.is_consequence:
+                return _Outcome(failure.exit_status, failure.text)
+        codes = {worker: worker.process.poll() for worker in workers}
+        dead = {worker: code for worker, code in codes.items() if code}
+        if dead:
+            # JAX aborts the survivors of a lost process, so an aborted one is the last to blame.
+            first = min(dead, key=lambda worker: dead[worker] == -signal.SIGABRT)
+            return _death(first, dead[first], signals)
+        if all(code == 0 for code in codes.values()):
             return _Outcome(0)
-        if failed:
-            deadline = deadline or time.monotonic() + _GRACE_S
-            if time.monotonic() > deadline:
-                return _Outcome(failed[0]["status"], failed[0]["failure"])
-        elif text := _stall([w for w in workers if w.is_connected and w.said], stall_limit_s):
-            return _Outcome(1, text, is_fault=True)
+        if not failures:
+            stall = _stall(workers, stall_limit_s)
+            if stall is not None:
+                return _Outcome(1, stall, is_fault=True)
+        elif failed_at is None:
+            failed_at = time.monotonic()
+        elif time.monotonic() > failed_at + _GRACE_S:
+            return _Outcome(failures[0].exit_status, failures[0].text)
 
 
-def _death(worker: _Worker, code: int, received: list[int]) -> _Outcome:
-    if received or -code in _STOP_SIGNALS:
-        return _Outcome(128 + (received[0] if received else -code))
+def _listen(workers: list[_Worker]) -> None:
+    by_connection = {worker.connection: worker for worker in workers if worker.is_connected}
+    readable, _, _ = select.select(list(by_connection), [], [], _POLL_S)
+    for connection in readable:
+        by_connection[connection].listen()
+
+
+def _death(worker: _Worker, code: int, signals: list[int]) -> _Outcome:
+    """`code` is the worker's exit status, or minus the signal that ended it."""
+    if signals:
+        return _Outcome(128 + signals[0])
+    if -code in _STOP_SIGNALS:
+        return _Outcome(128 - code)
     if code > 0:
-        return _Outcome(code, f"{worker.name} exited with status {code}{worker.where()}.\n")
-    return _Outcome(1, f"{worker.name} was killed by signal {-code}{worker.where()}.", True)
+        return _Outcome(code, f"{worker.name} exited with status {code}{worker.after_step()}.\n")
+    text = f"{worker.name} was killed by signal {-code}{worker.after_step()}."
+    return _Outcome(1, text, is_fault=True)
 
 
 def _stall(workers: list[_Worker], limit_s: float) -> str | None:
-    since = time.monotonic() - limit_s
-    watched = [worker for worker in workers if worker.said.get("progress") is not None]
-    if not watched or any(worker.advanced_at > since for worker in watched):
+    """If no worker has advanced within the limit, a sentence that names the one to blame."""
+    now = time.monotonic()
+    watched = [w for w in workers if w.is_connected and w.status.progress is not None]
+    if not watched or any(now - worker.advanced_at < limit_s for worker in watched):
         return None
     quietest = min(watched, key=lambda worker: worker.heard_at)
-    if quietest.heard_at < since + limit_s / 2:
-        return f"{quietest.name} has sent no heartbeat{quietest.where()}, for about {limit_s:g} s."
-    behind = min(watched, key=lambda worker: worker.said["progress"])
-    return f"{behind.name} is stuck{behind.where()}: no progress for {limit_s:g} s (--stall-limit)."
+    if now - quietest.heard_at > limit_s / 2:
+        return (
+            f"{quietest.name} has sent no heartbeat{quietest.after_step()}, "
+            f"for about {limit_s:g} s."
+        )
+    behind = min(watched, key=lambda worker: worker.status.progress or 0)
+    return (
+        f"{behind.name} is stuck{behind.after_step()}: no progress for {limit_s:g} s "
+        "(--stall-limit)."
+    )
 
 
 def _end(workers: list[_Worker]) -> None:
@@ -197,11 +203,12 @@ def _end(workers: list[_Worker]) -> None:
         worker.kill()
     for worker in workers:
         worker.process.wait()
-        worker.line.close()
+        worker.connection.close()
 
 
 @contextlib.contextmanager
 def _forwarded_signals(workers: list[_Worker]) -> Iterator[list[int]]:
+    """Pass SIGINT and SIGTERM on to the workers, and list those that arrive."""
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:

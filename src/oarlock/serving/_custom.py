@@ -28,6 +28,8 @@ class CustomModel:
         self._params = jax.device_put(jax.tree.map(np.array, export.params()))
         (_, self._types), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
         self._needed = [*export.description["inputs"], *self._paths.values()]
+        # Before format version 3, an exported function had to treat its rows independently.
+        self._may_pad = export.description.get("pad_batches", True)
         self._results = program.out_tree, program.out_avals
 
     def predict(self, rows: Any) -> Any:
@@ -43,6 +45,8 @@ class CustomModel:
             tree, types = self._results
             return jax.tree.unflatten(tree, [np.empty((0, *x.shape[1:]), x.dtype) for x in types])
         leaves = batches.by_path(rows)
+        if not self._may_pad:
+            return jax.tree.map(np.asarray, self._run(leaves, count))
         return by_chunks(lambda chunk: self._run(batches.take(leaves, chunk), len(chunk)), count)
 
     def _run(self, leaves: dict[str, Any], count: int) -> Any:

@@ -1,46 +1,57 @@
-"""Relates the shards of a device array to named arrays that do not depend on any sharding."""
+"""Relates the shards of a device array to the named arrays that a checkpoint stores.
+
+A stored array, such as one table's weights, does not depend on any sharding. A device array may
+stack several tables and deal their rows out to devices. A `Region` says which part of a stored
+array lies where in one shard, which is all that saving and restoring need to know.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-#: Some positions along each axis.
+from oarlock._base.types import Device, HostArray
+
+#: A strided part of an array: the positions that it has along each axis.
 Index: TypeAlias = tuple[range, ...]
+Slices: TypeAlias = tuple[slice, ...]
 
 
 class Named(NamedTuple):
+    """A stored array, without its values."""
+
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     @property
     def whole(self) -> Index:
+        """The index of all of its elements."""
         return tuple(map(range, self.shape))
 
 
 class Region(NamedTuple):
-    """A shard holds `array[where]` at `local`."""
+    """Says that a shard holds `array[where]` at `shard[local]`."""
 
     array: Named
     where: Index
-    local: tuple[slice, ...] = ()
-    #: Whether another shard holds the same, though the sharding does not say so.
+    local: Slices = ()
+    #: Whether another shard holds the same values, though the sharding does not say so.
     is_copy: bool = False
-    #: If given, `local` is of the shard cut into rows of this length.
+    #: If given, `local` refers to the shard cut into rows of this length.
     pitch: int | None = None
 
-    def view(self, shard: NDArray[Any]) -> NDArray[Any]:
-        local: Any = (*self.local, ...)
+    def view(self, shard: HostArray) -> HostArray:
+        """The region's elements in `shard`, without a copy and in the stored array's dtype."""
         rows = shard if self.pitch is None else shard.reshape(-1, self.pitch, copy=False)
-        return rows[local].view(self.array.dtype)
+        # The ellipsis keeps the result an array, and so a view, even where it has no axes.
+        return rows[(*self.local, ...)].view(self.array.dtype)  # type: ignore[arg-type]
 
 
-def _put(values: NDArray[Any], device: Any) -> jax.Array:
+def _device_put(values: HostArray, device: Device) -> jax.Array:
     return jax.device_put(values, device)
 
 
@@ -49,36 +60,49 @@ class Sharded:
     """A device array, without its values."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     sharding: jax.sharding.Sharding
-    #: Of the shard that has these slices of the array.
-    regions: Callable[[tuple[slice, ...]], list[Region]]
+    #: Gives the regions of the shard that has these slices of the device array.
+    regions: Callable[[Slices], list[Region]]
     #: What a shard holds outside its regions.
     padding: float = 0
-    put: Callable[[NDArray[Any], Any], jax.Array] = _put
+    #: Moves a shard's values to its device.
+    put: Callable[[HostArray, Device], jax.Array] = _device_put
 
     @staticmethod
-    def plain(name: str, array: Any, sharding: jax.sharding.Sharding) -> "Sharded":
-        """An array that is stored as it is."""
+    def plain(name: str, array: jax.Array, sharding: jax.sharding.Sharding) -> "Sharded":
+        """Describe a device array that is stored as it is, under `name`."""
         named = Named(name, tuple(array.shape), np.dtype(array.dtype))
 
-        def regions(slices: tuple[slice, ...]) -> list[Region]:
-            return [Region(named, tuple(r[s] for r, s in zip(named.whole, slices, strict=True)))]
+        def regions(slices: Slices) -> list[Region]:
+            where = tuple(axis[part] for axis, part in zip(named.whole, slices, strict=True))
+            return [Region(named, where)]
 
         return Sharded(named.shape, named.dtype, sharding, regions)
 
 
-def overlap(a: Index, b: Index) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """Where the positions that both have are in `a`, and in `b`. None if there are none."""
-    in_a: list[slice] = []
-    in_b: list[slice] = []
-    for x, y in zip(a, b, strict=True):
-        step, stop = math.lcm(x.step, y.step), min(x.stop, y.stop)
-        candidates = x[max(0, -((x.start - y.start) // x.step)) :][: step // x.step]
-        if (first := next((position for position in candidates if position in y), None)) is None:
+def overlap(a: Index, b: Index) -> tuple[Slices, Slices] | None:
+    """Where the elements that both parts have lie in `a`, and in `b`. None if there are none."""
+    in_a = []
+    in_b = []
+    for axis_a, axis_b in zip(a, b, strict=True):
+        shared = _intersection(axis_a, axis_b)
+        if not shared:
             return None
-        for own, slices in ((x, in_a), (y, in_b)):
-            slices.append(
-                slice(own.index(first), -((own.start - stop) // own.step), step // own.step)
-            )
+        in_a.append(_slice_within(axis_a, shared))
+        in_b.append(_slice_within(axis_b, shared))
     return tuple(in_a), tuple(in_b)
+
+
+def _intersection(a: range, b: range) -> range:
+    step = math.lcm(a.step, b.step)
+    # If any position is shared, one is within a common step of where both ranges have begun.
+    skipped = max(0, math.ceil((b.start - a.start) / a.step))
+    for position in a[skipped : skipped + step // a.step]:
+        if position in b:
+            return range(position, min(a.stop, b.stop), step)
+    return range(0)
+
+
+def _slice_within(whole: range, part: range) -> slice:
+    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)

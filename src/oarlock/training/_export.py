@@ -1,8 +1,13 @@
-"""Exports a user's prediction function, with the lookups taken out of its program."""
+"""Exports a user's prediction function with a run's weights.
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+The lookups are left out of the exported program. A server does them in NumPy on the mapped tables,
+and gives the program three dicts of arrays by name: the batch's values, the features' vectors, and
+the lengths of their sequences.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,71 +15,99 @@ import numpy as np
 
 from oarlock._base import batches, remote
 from oarlock._base.trees import by_name
+from oarlock._base.types import JsonObject, PyTree
 from oarlock._compat import read_arguments
-from oarlock.embedding import Embedding, exported
+from oarlock.embedding import Feature, exported
 from oarlock.embedding.structure import by_feature, like_features
 from oarlock.runtime.messages import first_of
 from oarlock.runtime.placing import to_host
 from oarlock.storage import exports
-from oarlock.storage.exports import Rows
 from oarlock.training._feed import IS_REAL, SEQUENCE_LENGTHS, VECTORS, split_ids
-from oarlock.training._state import TrainState, cooked, raw
-from oarlock.training._steps import Steps
+from oarlock.training._model import PredictionFunction
+from oarlock.training._run import Run
+from oarlock.training._state import unwrap_prng_key, wrap_prng_key
+
+
+class _Lookups(NamedTuple):
+    """The features that an example uses. Each field is by feature name, but for the tables."""
+
+    features: dict[str, Feature]
+    example_ids: dict[str, PyTree]
+    descriptions: dict[str, JsonObject]
+    tables: dict[str, exports.Rows]
 
 
 def export(
-    steps: Steps,
-    state: TrainState,
-    embedding: Embedding | None,
-    function: Callable[[Any, Any], Any],
-    example: Any,
-    out: remote.Location,
-    int8: bool,
+    run: Run, function: PredictionFunction, example: PyTree, out: remote.Location, int8: bool
 ) -> None:
+    """Write the export. All processes call this together, and process 0 writes."""
     first_of(lambda: exports.check_unused(out))
+    model = run.steps.model
     example, _ = batches.checked(example)
-    values, ids = split_ids(example, embedding)
-    features, tables, given, described = {}, {}, {}, {}
-    if embedding is not None:
-        paths = by_feature(embedding, batches.paths(example)[batches.IDS], "The ids")
-        given = {k: v for k, v in by_feature(embedding, ids, "The ids").items() if v is not None}
-        for name in given:
-            features[name] = feature = replace(embedding.features[name], max_ids_per_batch=None)
-            if feature.output_shape is not None:
-                raise ValueError(
-                    f"Feature {name!r} has an output_shape, which fixes the batch size, so it "
-                    "cannot be exported. Use max_sequence_length, or reshape in the function."
-                )
-            described[name] = exported.describe(feature) | {"path": paths[name]}
-        for name in sorted({feature.table.name for feature in features.values()}):
-            rows = Rows(np.asarray(embedding.weights(state.tables, name)))
-            tables[name] = rows.as_int8() if int8 else rows
-    originals = by_name({"params": state.params})
-    params = {name: to_host(raw(leaf)) for name, leaf in originals.items()}
-    inputs = by_name(values)
+    example_values, _ = split_ids(example, model.embedding)
+    named_values = by_name(example_values)
+    lookups = _lookups_of(run, example, int8)
+    named_params = by_name({"params": run.state.params})
+    params = {name: to_host(unwrap_prng_key(leaf)) for name, leaf in named_params.items()}
 
-    def dense(arrays: dict[str, Any], parts: Any) -> Any:
-        batch = jax.tree.unflatten(jax.tree.structure(values), [parts[0][name] for name in inputs])
-        if isinstance(batch, Mapping):
-            batch = {**batch, IS_REAL: jnp.ones(jax.tree.leaves(parts)[0].shape[0], bool)}
-        if embedding is not None:
-            batch |= {VECTORS: like_features(embedding, parts[1]), SEQUENCE_LENGTHS: parts[2]}
-        leaves = [cooked(arrays[name], like) for name, like in originals.items()]
-        return steps.apply(
-            function, jax.tree.unflatten(jax.tree.structure(state.params), leaves), batch
-        )
+    def dense_part(params: PyTree, parts: PyTree) -> PyTree:
+        values, vectors, sequence_lengths = parts
+        inputs = _shaped_like(example_values, [values[name] for name in named_values])
+        if isinstance(inputs, Mapping):
+            rows = jax.tree.leaves(parts)[0].shape[0]
+            inputs = {**inputs, IS_REAL: jnp.ones(rows, bool)}
+        if model.embedding is not None:
+            inputs[VECTORS] = like_features(model.embedding, vectors)
+            inputs[SEQUENCE_LENGTHS] = sequence_lengths
+        leaves = [wrap_prng_key(params[name], like) for name, like in named_params.items()]
+        return model.predictions(function, _shaped_like(run.state.params, leaves), inputs)
 
     def write() -> None:
-        parts = jax.eval_shape(
-            lambda x: x, (inputs, *exported.dense_inputs(given, features, tables))
-        )
+        looked_up = exported.dense_inputs(lookups.example_ids, lookups.features, lookups.tables)
+        parts = jax.eval_shape(lambda x: x, (named_values, *looked_up))
         try:
-            program = exports.lowered(dense, params, parts)
+            program = exports.lowered(dense_part, params, parts)
         except jax.errors.InconclusiveDimensionOperation as error:
             raise ValueError(f"The function must work for any number of rows. {error}") from error
-        read = read_arguments(dense, params, parts)[1][0]
-        # Something has to say how many rows there are.
-        used = [name for name in inputs if read[name]] or ([] if features else list(inputs))
-        exports.write(out, {"features": described, "inputs": used}, tables, params, program)
+        _, (is_read, _, _) = read_arguments(dense_part, params, parts)
+        needed = [name for name in named_values if is_read[name]]
+        if not needed and not lookups.features:
+            # Something has to tell the server how many rows there are.
+            needed = list(named_values)
+        description = {
+            "features": lookups.descriptions,
+            "inputs": needed,
+            # A server pads requests to a few sizes only if that cannot change a result.
+            "pad_batches": run.steps.padding.is_harmless(dense_part, dense_part, params, parts),
+        }
+        exports.write(out, description, lookups.tables, params, program)
 
     first_of(write)
+
+
+def _lookups_of(run: Run, example: PyTree, int8: bool) -> _Lookups:
+    lookups = _Lookups({}, {}, {}, {})
+    embedding = run.feeder.embedding
+    if embedding is None:
+        return lookups
+    paths = by_feature(embedding, batches.paths(example)[batches.IDS], "The ids")
+    for name, ids in by_feature(embedding, example[batches.IDS], "The ids").items():
+        if ids is None:
+            continue
+        feature = dataclasses.replace(embedding.features[name], max_ids_per_batch=None)
+        if feature.output_shape is not None:
+            raise ValueError(
+                f"Feature {name!r} has an output_shape, which fixes the batch size, so it "
+                "cannot be exported. Use max_sequence_length, or reshape in the function."
+            )
+        lookups.features[name] = feature
+        lookups.example_ids[name] = ids
+        lookups.descriptions[name] = exported.describe(feature) | {"path": paths[name]}
+    for table in sorted({feature.table.name for feature in lookups.features.values()}):
+        rows = exports.Rows(np.asarray(embedding.weights(run.state.tables, table)))
+        lookups.tables[table] = rows.as_int8() if int8 else rows
+    return lookups
+
+
+def _shaped_like(tree: PyTree, leaves: list[jax.Array]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)

@@ -1,8 +1,13 @@
-"""Turns a user's batches into ones of a single size, on the devices, alike in every process."""
+"""Turns a user's batches into ones of a single size, on the devices, alike in every process.
 
+A short batch is padded with copies of its own rows. Those are as harmless as the real ones: they
+make no NaN, and touch no table row that the batch would not have touched.
+"""
+
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -10,105 +15,141 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
-from oarlock._base import batches as _rows
-from oarlock._base.batches import IDS
+from oarlock._base.batches import IDS, checked, take
+from oarlock._base.types import PyTree
 from oarlock.embedding import Bags, Embedding
 from oarlock.embedding.structure import by_feature, like_features
-from oarlock.parallel import Infeed
 from oarlock.runtime.messages import gather, gather_bytes
 from oarlock.runtime.placing import from_local, local_positions
+from oarlock.runtime.prefetching import Prefetcher
+from oarlock.storage.batches import decode_batch, encode_batch
 
+#: Who reads what: every process all batches, each its own share, or process 0 alone.
+Feed: TypeAlias = Literal["global", "per_process", "broadcast"]
 FEEDS = ("global", "per_process", "broadcast")
-#: What the trainer adds to a batch that is a dict.
-ADDED = VECTORS, SEQUENCE_LENGTHS, IS_REAL = "vectors", "sequence_lengths", "is_real"
+
+# These are the keys that the trainer adds to a batch that is a dict.
+VECTORS = "vectors"
+SEQUENCE_LENGTHS = "sequence_lengths"
+IS_REAL = "is_real"
 
 
 @dataclass(frozen=True, eq=False)
-class Fed:
+class DeviceBatch:
+    """A padded batch whose rows are split over all devices."""
+
     #: The user's batch, less its ids.
-    values: Any
-    ids: Any
-    #: False for padding, which repeats real rows so that it is as harmless as they are.
+    values: PyTree
+    #: The prepared ids, or None without an embedding.
+    ids: PyTree
+    #: For each row, False if it is padding.
     is_real: jax.Array
-    #: The batch as this process read it, to be saved if its step fails. It stays on the host.
-    source: Any = None
+    #: The number of real rows in all processes. This field and the next stay on the host.
+    real_rows: int = 0
+    #: The batch as this process read it, or None if it read none.
+    source: PyTree = None
 
 
-jax.tree_util.register_dataclass(Fed, ["values", "ids", "is_real"], [], drop_fields=["source"])
+jax.tree_util.register_dataclass(
+    DeviceBatch, ["values", "ids", "is_real"], [], drop_fields=["real_rows", "source"]
+)
 
 
-class _Placed(Infeed):
-    def _place(self, batch: Fed) -> Fed:
-        return batch
+class _HostBatch(NamedTuple):
+    """This process's next batch, and what it has learned of the others'."""
+
+    batch: PyTree
+    #: It is 0 if the process has run out, and has only borrowed a row to pad with.
+    rows: int
+    rows_by_process: list[int]
 
 
 @dataclass(frozen=True)
 class Feeder:
+    """Pads batches, prepares their ids and places them. All processes use it together."""
+
     mesh: Mesh
     embedding: Embedding | None
-    feed: str
-    #: Each device's rows are a multiple of this.
-    multiple: int = 1
+    feed: Feed
+    #: Each device's number of rows is a multiple of this.
+    micro_batches: int = 1
 
-    def infeed(self, batches: Iterable[Any], size: int = 0) -> Infeed:
-        """Batches of at least `size` rows."""
-        if self.feed == "broadcast" and jax.process_index():
+    def prefetched(self, batches: Iterable[PyTree], min_rows: int = 0) -> Prefetcher[DeviceBatch]:
+        """Start to read ahead. Each batch is padded to `min_rows`, or to the largest so far."""
+        if self.feed == "broadcast" and jax.process_index() != 0:
             batches = ()
-        return _Placed(self._placed(iter(batches), size))
+        return Prefetcher(self._padded_and_placed(iter(batches), min_rows))
 
-    def own_rows(self, size: int) -> NDArray[np.intp]:
-        """Which of a batch's rows are on this process's devices."""
-        return np.arange(size).reshape(self.mesh.size, -1)[local_positions(self.mesh)].ravel()
+    def local_rows(self, batch_size: int) -> NDArray[np.intp]:
+        """Which rows of a padded batch are on this process's devices."""
+        by_device = np.arange(batch_size).reshape(self.mesh.size, -1)
+        return by_device[local_positions(self.mesh)].ravel()
 
-    def _placed(self, batches: Iterator[Any], size: int) -> Iterator[Fed]:
-        is_share = self.feed == "per_process"
+    def _padded_and_placed(self, batches: Iterator[PyTree], size: int) -> Iterator[DeviceBatch]:
+        multiple = self.mesh.size * self.micro_batches
+        for host in self._in_step_with_all(batches):
+            needed = max(host.rows_by_process)
+            if self.feed == "per_process":
+                needed *= self.mesh.size // len(self.mesh.local_devices)
+            size = math.ceil(max(size, needed) / multiple) * multiple
+            yield self._placed(host, size)
+
+    def _placed(self, host: _HostBatch, size: int) -> DeviceBatch:
+        # These are the rows of the host's batch that the local devices get.
+        wanted = self.local_rows(size)
+        real_rows = max(host.rows_by_process)
+        if self.feed == "per_process":
+            wanted = np.arange(len(wanted))
+            real_rows = sum(host.rows_by_process)
+        is_real = wanted < host.rows
+        batch = host.batch
+        if len(wanted) != host.rows or not is_real.all():
+            batch = take(batch, wanted % max(host.rows, 1))
+        values, ids = split_ids(batch, self.embedding)
+        if self.embedding is not None:
+            ids = self.embedding.prepare(_within_id_limits(self.embedding, ids, is_real))
         by_device = NamedSharding(self.mesh, P(self.mesh.axis_names))
-        unit = self.mesh.size * self.multiple
-        for batch, rows, most in self._agreed(batches):
-            source = batch if rows else None
-            needed = most * (self.mesh.size // len(self.mesh.local_devices) if is_share else 1)
-            size = -(-max(size, needed) // unit) * unit
-            wanted = self.own_rows(size)
-            wanted = np.arange(len(wanted)) if is_share else wanted
-            if len(wanted) != rows or wanted[-1] >= rows:
-                batch = _rows.take(batch, wanted % max(rows, 1))
-            values, ids = split_ids(batch, self.embedding)
-            values, is_real = from_local((values, wanted < rows), by_device)
-            if self.embedding is not None:
-                ids = self.embedding.prepare(_within_limits(self.embedding, ids, wanted < rows))
-            yield Fed(values, ids, is_real, source)
+        values, placed_mask = from_local((values, is_real), by_device)
+        return DeviceBatch(values, ids, placed_mask, real_rows, host.batch if host.rows else None)
 
-    def _agreed(self, batches: Iterator[Any]) -> Iterator[tuple[Any, int, int]]:
-        """This process's batch, its real rows, and the most that any has; until all have ended."""
+    def _in_step_with_all(self, batches: Iterator[PyTree]) -> Iterator[_HostBatch]:
+        """A batch for each step, until every process has run out."""
         while True:
-            batch, rows = next(map(_rows.checked, batches), (None, None))
-            counts = gather(rows)
-            if all(count is None for count in counts):
+            batch, rows = next(map(checked, batches), (None, None))
+            reported = gather(rows)
+            if all(count is None for count in reported):
                 return
-            if self.feed == "global" and len(set(counts)) > 1:
+            if self.feed == "global" and len(set(reported)) > 1:
                 raise ValueError(
                     f'With feed="global" all processes must read the same batches, but their next '
-                    f'have {counts} rows. If each reads its own share, pass feed="per_process".'
+                    f'have {reported} rows. If each reads its own share, pass feed="per_process".'
                 )
-            counts = [count or 0 for count in counts]
+            counts = [count or 0 for count in reported]
             if not any(counts):
                 raise ValueError("A batch has no rows.")
-            if not all(counts):
-                # A process without rows still takes part, so it borrows one to pad with.
-                giver, is_whole = int(np.argmax(counts)), self.feed == "broadcast"
-                given = b""
-                if jax.process_index() == giver:
-                    given = _rows.to_bytes(batch if is_whole else _rows.take(batch, np.arange(1)))
-                given = gather_bytes(given)[giver]
-                if not rows:
-                    batch, rows = _rows.from_bytes(given), counts[giver] if is_whole else 0
-            yield batch, rows or 0, max(counts)
+            host = _HostBatch(batch, rows or 0, counts)
+            yield host if all(counts) else self._shared_with_the_idle(host)
+
+    def _shared_with_the_idle(self, host: _HostBatch) -> _HostBatch:
+        """Processes without rows get the whole batch in a broadcast, or else a row to pad with."""
+        sender = int(np.argmax(host.rows_by_process))
+        is_broadcast = self.feed == "broadcast"
+        message = b""
+        if jax.process_index() == sender:
+            sent = host.batch if is_broadcast else take(host.batch, np.arange(1))
+            message = encode_batch(sent, exactly=True)
+        message = gather_bytes(message)[sender]
+        if host.rows:
+            return host
+        rows = host.rows_by_process[sender] if is_broadcast else 0
+        return host._replace(batch=decode_batch(message, f"Process {sender}'s batch"), rows=rows)
 
 
-def split_ids(batch: Any, embedding: Embedding | None) -> tuple[Any, Any]:
-    """The batch without its ids, and those."""
-    if isinstance(batch, Mapping) and (taken := [key for key in ADDED if key in batch]):
-        raise ValueError(f"The trainer sets batch[{taken[0]!r}]. Give yours another name.")
+def split_ids(batch: PyTree, embedding: Embedding | None) -> tuple[PyTree, PyTree]:
+    """The batch without its ids, and those, which are None without an embedding."""
+    for key in VECTORS, SEQUENCE_LENGTHS, IS_REAL:
+        if isinstance(batch, Mapping) and key in batch:
+            raise ValueError(f"The trainer sets batch[{key!r}]. Give yours another name.")
     if embedding is None:
         return batch, None
     if not isinstance(batch, Mapping) or IDS not in batch:
@@ -118,27 +159,19 @@ def split_ids(batch: Any, embedding: Embedding | None) -> tuple[Any, Any]:
     return {key: value for key, value in batch.items() if key != IDS}, batch[IDS]
 
 
-def _within_limits(embedding: Embedding, ids: Any, is_real: NDArray[np.bool_]) -> Any:
-    """Padding comes last, and gives up the ids that `max_ids_per_batch` has no room for."""
+def _within_id_limits(embedding: Embedding, ids: PyTree, is_real: NDArray[np.bool_]) -> PyTree:
+    """The padding, which comes last, gives up the ids that `max_ids_per_batch` has no room for."""
     if is_real.all():
         return ids
-    given = by_feature(embedding, ids, "The ids")
-    for name, bags in given.items():
-        limit = embedding.features[name].max_ids_per_batch
-        if limit is not None and isinstance(bags, Bags):
-            room = max(limit, bags.lengths[is_real].sum())
-            lengths = np.diff(np.minimum(np.cumsum(bags.lengths), room), prepend=0)
-            weights = None if bags.weights is None else bags.weights[:room]
-            given[name] = Bags(bags.values[:room], lengths.reshape(bags.lengths.shape), weights)
-    return like_features(embedding, given)
-
-
-def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
-    """The batches of `data`, which is a function of the epoch or the batches themselves."""
-    batches = data(epoch) if callable(data) else data
-    if isinstance(batches, Mapping | np.ndarray | jax.Array) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"The data must be an iterable of batches, got {type(batches).__name__}. "
-            "Put a single batch in a list."
-        )
-    return batches
+    by_name = by_feature(embedding, ids, "The ids")
+    features = embedding.features
+    for name, bags in by_name.items():
+        limit = features[name].max_ids_per_batch
+        if limit is None or not isinstance(bags, Bags):
+            continue
+        # The real ids all stay, so that too many of them get the usual error.
+        kept = max(limit, bags.lengths[is_real].sum())
+        lengths = np.diff(np.minimum(np.cumsum(bags.lengths), kept), prepend=0)
+        weights = None if bags.weights is None else bags.weights[:kept]
+        by_name[name] = Bags(bags.values[:kept], lengths.reshape(bags.lengths.shape), weights)
+    return like_features(embedding, by_name)

@@ -1,83 +1,61 @@
-"""What attaches to a training run."""
+"""The base class of what a user attaches to a training run."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from oarlock._base.checks import check_integer, suggest
-from oarlock.training._state import Progress
+from oarlock._base.types import JsonObject, PyTree
 from oarlock.training.periods import NEVER
 
-if TYPE_CHECKING:
-    from oarlock.training._trainer import Trainer
-
-_MAXIMIZE = {"loss": False, "log_loss": False, "rmse": False, "auc": True, "accuracy": True}
+#: An `oarlock.Trainer`. That class depends on this module, so it cannot be named here; a subclass
+#: may annotate its methods with it.
+AnyTrainer: TypeAlias = Any
 
 
 class Hook:
-    """Override the methods that you need. They run in every process, between device loops."""
+    """Follows a call of `Trainer.train`. Override the methods that you need.
 
-    def begin(self, trainer: "Trainer") -> None:
-        pass
+    They run in every process, between the loops of steps on the devices. A hook may read the
+    trainer, evaluate and export with it, and call its `stop`. An error in a hook ends training.
 
-    def after_step(self, step: int, outputs: Any) -> None:
-        """A host call: the loss function's outputs for a step's real rows, as NumPy arrays."""
+    Example:
+        >>> import numpy as np, optax, oarlock as ol
+        >>> class StopEarly(ol.training.Hook):
+        ...     def after_loop(self, trainer, record):
+        ...         if record["loss"] < 0.1:
+        ...             trainer.stop()
+        >>> loss = lambda w, x, key: (w - x) ** 2
+        >>> trainer = ol.Trainer(loss, np.zeros(()), optax.sgd(0.25), steps_per_loop=1)
+        >>> trainer.train([np.ones(8)], epochs=100, hooks=[StopEarly()])
+        >>> trainer.step
+        3
+    """
 
-    def after_loop(self, trainer: "Trainer", record: dict[str, Any]) -> None:
-        """`record` is the loop's line in metrics.jsonl."""
+    def begin(self, trainer: AnyTrainer) -> None:
+        """Runs before the first step of the call."""
 
-    def after_validation(self, trainer: "Trainer", record: dict[str, Any]) -> None:
-        pass
+    def after_step(self, step: int, outputs: PyTree) -> None:
+        """A host call, with the loss function's outputs for a step's real rows as NumPy arrays."""
+
+    def after_loop(self, trainer: AnyTrainer, record: JsonObject) -> None:
+        """Runs after each loop of steps. `record` is the loop's line in metrics.jsonl."""
+
+    def after_validation(self, trainer: AnyTrainer, record: JsonObject) -> None:
+        """Runs after each validation. `record` is its line in metrics.jsonl."""
 
     def before_save(self, step: int) -> None:
-        """Runs on the writing thread, while training goes on."""
+        """Runs on the writing thread before a checkpoint is written, while training goes on."""
 
-    def after_save(self, step: int, path: Any) -> None:
-        """Runs on the writing thread, once the checkpoint is whole. `path` is a Path, or a URL."""
+    def after_save(self, step: int, path: str | Path) -> None:
+        """Runs on the writing thread once the checkpoint is whole. `path` is a Path, or a URL."""
 
-    def end(self, trainer: "Trainer") -> None:
-        """After the last save, unless training ends in an error or by a signal."""
+    def end(self, trainer: AnyTrainer) -> None:
+        """Runs after the last save, unless training ends in an error or by a signal."""
+
+    # The next two methods are for Oarlock's own hooks.
 
     def _steps_left(self, step: int) -> int:
-        """How many steps may follow `step` before `after_loop` must run. At least 1."""
+        """How many steps may follow `step` before `after_loop` must run. It is at least 1."""
         return NEVER
 
     def _leave(self) -> None:
-        """On every way out of training, an error or a signal included, and before `end`."""
-
-
-@dataclass(frozen=True)
-class EarlyStopping:
-    """Says which validation is the best, and stops after `patience` without a better one.
-
-    `maximize` has to be given for a metric of your own.
-    """
-
-    metric: str = "loss"
-    _: KW_ONLY
-    patience: int | None = 3
-    maximize: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.patience is not None:
-            check_integer("patience", self.patience, 1)
-        if self.maximize is None:
-            if self.metric not in _MAXIMIZE:
-                raise ValueError(
-                    f"Say whether more {self.metric!r} is better, with maximize=. "
-                    + suggest(self.metric, _MAXIMIZE)
-                )
-            object.__setattr__(self, "maximize", _MAXIMIZE[self.metric])
-
-    def _judge(self, progress: Progress, record: dict[str, Any]) -> None:
-        if self.metric not in record:
-            raise ValueError(f"There is no metric {self.metric!r}. {suggest(self.metric, record)}")
-        value, best = record[self.metric], (progress.best or {}).get(self.metric)
-        if value is not None and (
-            best is None or (value > best if self.maximize else value < best)
-        ):
-            progress.best, progress.waited = record, 0
-        elif self.patience is not None:
-            progress.waited += 1
-
-    def _is_over(self, progress: Progress) -> bool:
-        return self.patience is not None and progress.waited >= self.patience
+        """Runs on every way out of training, an error or a signal included, and before `end`."""

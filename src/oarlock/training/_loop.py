@@ -1,315 +1,355 @@
-"""One call of `Trainer.train`: device loops, and between them hooks, validation and saves."""
+"""One call of `Trainer.train`: loops of steps, and between them hooks, validations and saves.
+
+Every process runs this code and must take the same turns. So whatever depends on a clock, a signal
+or a request to stop goes through `_agree` first.
+"""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
-from oarlock.parallel import Infeed
-from oarlock.parallel._loops import MAX_STEPS_PER_CALL, filled, take_alike
+from oarlock._base.types import JsonObject
 from oarlock.runtime import heartbeat
 from oarlock.runtime.messages import gather
-from oarlock.storage.checkpoints import Writer
-from oarlock.training._feed import Fed
-from oarlock.training._hooks import EarlyStopping, Hook
-from oarlock.training._signals import deferred_signals, exception_for
-from oarlock.training._state import HostCopy, raw
-from oarlock.training._steps import Report
+from oarlock.runtime.prefetching import Prefetcher
+from oarlock.runtime.signals import deferred_signals, exception_for
+from oarlock.tracer.session import Session
+from oarlock.training._best import BestWeights
+from oarlock.training._data import Data, DataTracker
+from oarlock.training._diagnosis import Diagnosis
+from oarlock.training._early_stopping import EarlyStopping, has_run_out, judge
+from oarlock.training._feed import DeviceBatch
+from oarlock.training._hooks import AnyTrainer, Hook
+from oarlock.training._run import Run
+from oarlock.training._saving import Checkpoints, Saver
+from oarlock.training._stepping import Stepper
+from oarlock.training._steps import StepReport
 from oarlock.training.periods import Period
 
-if TYPE_CHECKING:
-    from oarlock.training._trainer import Trainer
 
-#: A device loop holds all of its batches at once, so large ones go in shorter runs.
-_BYTES_PER_CALL = 2**26
+class Parts(NamedTuple):
+    """What a trainer lends to each of its calls."""
+
+    run: Run
+    data: DataTracker
+    #: None without a folder.
+    checkpoints: Checkpoints | None
+    best: BestWeights
+    diagnosis: Diagnosis
+    #: None unless the environment asks for traces.
+    tracing: Session | None
+    steps_per_loop: Period
+    save_every: Period
+    quiet: bool
 
 
-class Plan(NamedTuple):
-    data: Any
+class Call(NamedTuple):
+    """The arguments of one call, checked."""
+
+    data: Data
     name: str | None
+    #: The call ends when the run has this many steps, or this many epochs of the data.
     last_step: int
     last_epoch: int
-    validation: Any
+    validation: Data | None
+    #: None validates after each epoch.
     validate_every: Period | None
     early_stopping: EarlyStopping
     hooks: Sequence[Hook]
 
 
+class _Decisions(NamedTuple):
+    """What each process wants. They agree on the maximum of each field."""
+
+    steps: int = 0
+    #: The number of a signal that has arrived, or 0.
+    signal: int = 0
+    must_stop: bool = False
+    save_is_due: bool = False
+
+
 class Loop:
-    def __init__(self, trainer: "Trainer", plan: Plan) -> None:
-        self._trainer, self._plan, self._progress = trainer, plan, trainer._progress
-        self._host_calls = [h for h in plan.hooks if type(h).after_step is not Hook.after_step]
-        self._writer: Writer | None = None
-        self._saved, self._saved_at = trainer._committed, time.monotonic()
-        #: This process may ask at any time; `_agree` makes it everyone's decision.
-        self.is_asked_to_stop = False
-        self._received: list[int] = []
-        self._signal, self._must_stop, self._save_is_due = 0, False, False
-        self._step_s = math.inf
-        #: When the latest save began to hold training up, and when its writing began.
-        self._paused_at = self._writing_at = 0.0
+    """Carries one call out.
+
+    Args:
+        parts: The trainer's.
+        call: What to do.
+        trainer: Is only passed on to the hooks.
+    """
+
+    def __init__(self, parts: Parts, call: Call, trainer: AnyTrainer) -> None:
+        self._parts = parts
+        self._call = call
+        self._trainer = trainer
+        self._run = parts.run
+        self._progress = parts.run.progress
+        self._stepper = Stepper(parts.run, parts.steps_per_loop.steps, parts.tracing, call.hooks)
+        self._saver = None if parts.checkpoints is None else Saver(parts.checkpoints, call.hooks)
+        self._signals: list[int] = []
+        self._is_asked_to_stop = False
+        self._agreed = _Decisions()
+        self._has_validated = False
+
+    def stop(self) -> None:
+        """Ask, from any thread of any process, that the call saves and returns."""
+        self._is_asked_to_stop = True
 
     def run(self) -> None:
-        trainer, folder = self._trainer, self._trainer._folder
+        """Train until a limit is reached. A signal ends this with its exception, after a save."""
         with contextlib.ExitStack() as stack:
-            if folder is not None:
-                stack.enter_context(folder.locked())
-                stack.enter_context(folder.logging())
-                folder.rewind(self._progress)
-                self._writer = Writer(
-                    folder.checkpoints,
-                    trainer._layout.leaves,
-                    trainer._keep,
-                    trainer._layout.never_finite,
-                    before=self._before_save,
-                    after=self._after_save,
-                )
-                # After an error too, a save that is under way gets to finish.
-                stack.callback(self._writer.wait)
-            stack.enter_context(heartbeat.watched(trainer.step, resumable=folder is not None))
-            self._received = stack.enter_context(deferred_signals())
-            stack.callback(self._call, "_leave")
-            if trainer._tracing is not None:
-                stack.enter_context(trainer._tracing.opened())
-            trainer._data.select(self._plan.data, self._plan.name, self._progress)
-            self._call("begin", trainer)
-            self._validate()
-            if self._is_over() and not (self._signal or self._must_stop):
-                trainer._say(f"Nothing is left to train: {self._limit_reached()}.")
+            self._enter(stack)
+            self._parts.data.select(self._call.data, self._call.name, self._progress)
+            for hook in self._call.hooks:
+                hook.begin(self._trainer)
+            self._validate_if_due()
+            limit = self._limit_reached()
+            if limit and not self._is_interrupted() and not self._parts.quiet:
+                _say(f"Nothing is left to train: {limit}.")
             while not self._is_over():
                 self._progress.is_within_a_call = True
                 self._run_epoch()
-            self._progress.is_within_a_call = bool(self._signal)
-            self._save(wait=True)
-            if folder is None:
-                trainer._check_finite()
-            self._agree()
-            if self._signal:
-                self._say_how_to_resume()
-                raise exception_for(self._signal)
-        self._call("end", trainer)
+            self._finish()
+        for hook in self._call.hooks:
+            hook.end(self._trainer)
+
+    def _enter(self, stack: contextlib.ExitStack) -> None:
+        """Take hold of what the call needs. `stack` lets go of it on every way out."""
+        folder = self._run.folder
+        if folder is not None and self._saver is not None:
+            stack.enter_context(folder.locked())
+            stack.enter_context(folder.logging())
+            folder.rewind(self._progress)
+            # After an error too, a save that is under way gets to finish.
+            stack.callback(self._saver.wait)
+        stack.enter_context(heartbeat.watched(self._progress.step, resumable=folder is not None))
+        self._signals = stack.enter_context(deferred_signals())
+        for hook in reversed(self._call.hooks):
+            stack.callback(hook._leave)
+        if self._parts.tracing is not None:
+            stack.enter_context(self._parts.tracing.opened())
+
+    def _finish(self) -> None:
+        self._progress.is_within_a_call = bool(self._agreed.signal)
+        self._save(wait=True)
+        if self._saver is None:
+            # A save would have made this check.
+            self._run.check_finite()
+        self._agree()
+        if self._agreed.signal:
+            self._say_how_to_resume()
+            # The first process to leave ends the job, so none may leave before that is said.
+            gather(None)
+            raise exception_for(self._agreed.signal)
 
     def _run_epoch(self) -> None:
-        trainer, plan, progress = self._trainer, self._plan, self._progress
-        batches, epoch = trainer._data.rest_of_epoch(progress), progress.epoch
-        with trainer._feeder.infeed(batches, progress.batch_size) as infeed:
-            if not _has_next(infeed):
+        progress = self._progress
+        epoch = progress.epoch
+        host_batches = self._parts.data.rest_of_epoch(progress)
+        with self._run.feeder.prefetched(host_batches, progress.batch_size) as batches:
+            if not _has_next(batches):
                 used = f" after the {progress.batch} that are used" if progress.batch else ""
                 raise ValueError(f"The data has no batches in epoch {epoch}{used}.")
             while progress.epoch == epoch and not self._is_over():
-                record = self._run_loop(infeed)
-                if not _has_next(infeed):
-                    trainer._data.end_epoch(progress)
-                every = plan.validate_every
-                is_due = progress.step % every.steps == 0 if every else progress.epoch > epoch
-                progress.validation_is_due = plan.validation is not None and (
-                    is_due or progress.step == plan.last_step or progress.epoch == plan.last_epoch
-                )
-                trainer._log(record)
-                if record["skipped_steps"] and not record["rows"]:
-                    # No batch is to blame if the weights themselves are ruined.
-                    trainer._check_finite()
-                self._call("after_loop", trainer, record)
-                self._agree()
-                self._validate()
-                if self._save_is_due or progress.step % trainer._save_every.steps == 0:
-                    self._save()
+                record = self._run_loop(batches)
+                has_ended_epoch = not _has_next(batches)
+                if has_ended_epoch:
+                    self._parts.data.end_epoch(progress)
+                progress.validation_is_due = self._is_time_to_validate(has_ended_epoch)
+                self._after_loop(record)
 
-    def _run_loop(self, infeed: Infeed) -> dict[str, Any]:
-        """Steps until something else is due. Returns their record."""
-        trainer, progress, per_loop = self._trainer, self._progress, self._trainer._per_loop
-        periods = [trainer._save_every, self._plan.validate_every or Period()]
-        ends = [
-            self._plan.last_step - progress.step,
-            *(p.steps_left(progress.step) for p in periods),
-            *(hook._steps_left(progress.step) for hook in self._plan.hooks),
-        ]
-        last_step = progress.step + min(per_loop.steps, *ends)
-        reports: list[Report] = []
-        start = time.monotonic()
-        while progress.step < last_step and _has_next(infeed):
+    def _run_loop(self, batches: Prefetcher[DeviceBatch]) -> JsonObject:
+        """Take steps until something else is due, and return their record."""
+        progress = self._progress
+        last_step = progress.step + self._steps_until_due()
+        seconds = self._parts.steps_per_loop.seconds
+        started_at = time.monotonic()
+        reports: list[StepReport] = []
+        while progress.step < last_step and _has_next(batches):
             count = last_step - progress.step
-            if per_loop.seconds < math.inf:
-                fitting = (start + per_loop.seconds - time.monotonic()) / self._step_s
-                count = min(count, max(round(fitting), int(not reports)))
+            if seconds < math.inf:
+                fitting = (started_at + seconds - time.monotonic()) / self._stepper.step_time_s
+                # A loop has at least one step.
+                count = min(count, max(round(fitting), 0 if reports else 1))
             count = self._agree(count)
-            if reports and (not count or self._signal or self._must_stop):
+            if reports and (count == 0 or self._is_interrupted()):
                 break
             with jax.profiler.StepTraceAnnotation("train", step_num=progress.step + 1):
-                reports.append(self._run_steps(infeed, count))
-        loss_sum, rows, is_finite, _ = jax.tree.map(lambda *x: np.concatenate(x), *reports)
-        counted = int(rows[is_finite].sum())
-        loss = float(loss_sum[is_finite].sum(dtype=float)) / counted if counted else None
-        record = {"loss": loss, "rows": counted, "skipped_steps": int((~is_finite).sum())}
-        record["rows_per_s"] = round(int(rows.sum()) / (time.monotonic() - start))
-        return {"split": "train", "step": progress.step, "epoch": progress.epoch + 1} | record
+                reports.append(self._take_steps(batches, count))
+        position = {"split": "train", "step": progress.step, "epoch": progress.epoch + 1}
+        return position | _summary(reports, time.monotonic() - started_at)
 
-    def _run_steps(self, infeed: Infeed, count: int) -> Report:
-        trainer, progress, start = self._trainer, self._progress, time.monotonic()
-        first = next(infeed)
-        infeed._put_back([first])
-        own_bytes = sum(x.nbytes for x in jax.tree.leaves(first)) // trainer._feeder.mesh.size
-        size = min(
-            trainer._per_loop.steps, MAX_STEPS_PER_CALL, max(1, _BYTES_PER_CALL // own_bytes)
+    def _take_steps(self, batches: Prefetcher[DeviceBatch], count: int) -> StepReport:
+        report, failed_batch = self._stepper.take_steps(batches, count)
+        self._parts.data.note_steps(self._progress)
+        self._stepper.make_host_calls(report)
+        if failed_batch is not None:
+            self._fail(failed_batch)
+        return report._replace(outputs=None, is_real=None)
+
+    def _after_loop(self, record: JsonObject) -> None:
+        self._run.log(record)
+        if record["skipped_steps"] and not record["rows"]:
+            # No batch is to blame if the weights themselves are ruined.
+            self._run.check_finite()
+        for hook in self._call.hooks:
+            hook.after_loop(self._trainer, record)
+        self._agree()
+        self._validate_if_due()
+        if self._agreed.save_is_due or self._progress.step % self._parts.save_every.steps == 0:
+            self._save()
+
+    def _steps_until_due(self) -> int:
+        """Until the end of the loop or of the call, a save, a validation or a hook."""
+        step = self._progress.step
+        periods = [self._parts.save_every, self._call.validate_every or Period()]
+        return min(
+            self._parts.steps_per_loop.steps,
+            self._call.last_step - step,
+            *(period.steps_left(step) for period in periods),
+            *(hook._steps_left(step) for hook in self._call.hooks),
         )
-        infeed._look_ahead(max(size, 2))
-        tracing, with_outputs = trainer._tracing, bool(self._host_calls)
-        untraced = tracing.untraced_after(progress.step) if tracing else count
-        with jax.profiler.TraceAnnotation("input wait"):
-            batches = take_alike(infeed, min(count, size, untraced or 1))
-        heartbeat.advanced()
-        trace = None
-        if tracing and not untraced:
-            args = trainer._state, first.values, first.ids, first.is_real, with_outputs
-            (trainer._state, result), trace = tracing.traced(*args)
-        else:
-            trainer._state, result = trainer._steps.train(
-                trainer._state, filled(batches, size), np.int32(len(batches)), with_outputs
-            )
-        used, report = int(result[0]), jax.device_get(result[1])
-        has_failed = not (report.is_finite[used - 1] or trainer._skip_non_finite)
-        done = used - has_failed
-        with jax.profiler.TraceAnnotation("steps", count=done):
-            progress.step, progress.batch = progress.step + done, progress.batch + done
-        trainer._data.advance(progress)
-        progress.batch_size = len(first.is_real) if done else progress.batch_size
-        self._step_s = (time.monotonic() - start) / used
-        heartbeat.advanced(progress.step)
-        if tracing and trace:
-            tracing.write(trace, progress.step + has_failed)
-        for i in np.flatnonzero(report.is_finite[:done]) if self._host_calls else ():
-            outputs, is_real = report.outputs
-            own = jax.tree.map(lambda x: x[i][is_real[i]], outputs)  # noqa: B023
-            for hook in self._host_calls:
-                hook.after_step(progress.step - done + int(i) + 1, own)
-        if has_failed:
-            self._fail(batches[done])
-        return jax.tree.map(lambda x: x[:done], report._replace(outputs=None))
 
-    def _fail(self, fed: Fed) -> NoReturn:
-        trainer, step = self._trainer, self._progress.step + 1
-        lines = [f"Step {step} has a loss or gradient that is not finite, so it was not applied."]
-        # The save comes first, since a replay takes time and memory.
-        try:
-            self._save(wait=True)
-            last = "To pass over such steps, give the Trainer skip_non_finite=True."
-        except FloatingPointError as refusal:
-            last = str(refusal)
-        lines += trainer._diagnosis.explain(trainer._state, fed, step)
-        raise FloatingPointError("\n".join([*lines, last]))
+    def _is_time_to_validate(self, has_ended_epoch: bool) -> bool:
+        call = self._call
+        progress = self._progress
+        if call.validation is None:
+            return False
+        if progress.step == call.last_step or progress.epoch == call.last_epoch:
+            return True
+        if call.validate_every is None:
+            return has_ended_epoch
+        return progress.step % call.validate_every.steps == 0
 
-    def _validate(self) -> None:
-        trainer, plan, progress = self._trainer, self._plan, self._progress
-        if not progress.validation_is_due or plan.validation is None:
+    def _validate_if_due(self) -> None:
+        progress = self._progress
+        if not progress.validation_is_due or self._call.validation is None:
             return
 
         def is_cut_off() -> bool:
             self._agree()
-            return bool(self._signal)
+            return bool(self._agreed.signal)
 
-        # One that a signal cuts off is still due when the run resumes.
-        if (metrics := trainer._evaluate(plan.validation, is_cut_off)) is None:
+        evaluation = self._run.evaluate(self._call.validation, is_cut_off)
+        if evaluation is None:
+            # It is still due when the run resumes.
             return
-        if metrics["loss"] is None:
-            # The run is saved first, so that nothing is lost for a fault in the validation data.
-            self._save(wait=True)
-            trainer._check_finite()
-            raise FloatingPointError(
-                f"The validation loss at step {progress.step} is not finite, so no model can be "
-                "judged by it. Look for a NaN or an infinity in the validation data, as with "
-                "trainer.diagnose(batch)."
-            )
-        record = trainer._record("validation", metrics)
-        plan.early_stopping._judge(progress, record)
+        if evaluation.metrics["loss"] is None:
+            self._fail_validation()
+        if not self._has_validated:
+            progress.validate_on(evaluation.checksum)
+            self._has_validated = True
+        record = self._run.record("validation", evaluation.metrics)
+        is_best = judge(self._call.early_stopping, progress, record)
         progress.validation_is_due = False
-        trainer._log(record)
-        if progress.best is record:
+        self._run.log(record)
+        if is_best:
             self._save()
-            weights = trainer._state.params, trainer._state.tables
-            if self._writer is None or sum(x.nbytes for x in jax.tree.leaves(weights)) <= 2**26:
-                trainer._best_weights = HostCopy(weights)
-        self._call("after_validation", trainer, record)
+            self._parts.best.note_new_best()
+        for hook in self._call.hooks:
+            hook.after_validation(self._trainer, record)
         self._agree()
 
-    def _save(self, wait: bool = False) -> None:
-        if self._writer is None:
-            return
-        trainer = self._trainer
-        trainer._data.note_states(self._progress)
-        if self._progress != self._saved:
-            notes = {"progress": dataclasses.asdict(self._progress), "config": trainer._config}
-            notes["optimizers"] = trainer._optimizers
-            paused_at = time.monotonic()
-            self._writer.wait()
-            self._saved, self._paused_at = dataclasses.replace(self._progress), paused_at
-            self._writer.save(trainer.step, list(map(raw, jax.tree.leaves(trainer._state))), notes)
-        self._saved_at, self._save_is_due = time.monotonic(), False
-        if wait:
-            self._writer.wait()
+    def _fail(self, batch: DeviceBatch) -> NoReturn:
+        """Raise the error for a step that was not finite, which has left the state as it was."""
+        step = self._progress.step + 1
+        # The save comes first, since a replay takes time and memory.
+        try:
+            self._save(wait=True)
+            way_out = "To pass over such steps, give the Trainer skip_non_finite=True."
+        except FloatingPointError as refusal:
+            way_out = str(refusal)
+        lines = [
+            f"Step {step} has a loss or gradient that is not finite, so it was not applied.",
+            *self._parts.diagnosis.explain(batch, step),
+            way_out,
+        ]
+        raise FloatingPointError("\n".join(lines))
 
-    def _before_save(self, step: int) -> None:
-        self._writing_at = time.monotonic()
-        self._call("before_save", step)
-        assert self._trainer._folder is not None
-        self._trainer._folder.push()
-
-    def _after_save(self, step: int, path: str | Path) -> None:
-        self._trainer._committed = self._saved
-        pause_s, write_s = self._writing_at - self._paused_at, time.monotonic() - self._writing_at
-        assert self._trainer._folder is not None
-        self._trainer._folder.plot("checkpoint", step, {"pause_s": pause_s, "write_s": write_s})
-        self._call("after_save", step, path)
-
-    def _agree(self, count: int = 0) -> int:
-        """Make what depends on a clock or a signal the same in every process."""
-        if self._writer is not None:
-            self._writer.check()
-        is_due = time.monotonic() - self._saved_at >= self._trainer._save_every.seconds
-        own = count, max(self._received, default=0), self.is_asked_to_stop, is_due
-        count, self._signal, self._must_stop, self._save_is_due = map(
-            max, zip(*gather(own), strict=True)
+    def _fail_validation(self) -> NoReturn:
+        # The run is saved first, so that nothing is lost for a fault in the validation data.
+        self._save(wait=True)
+        self._run.check_finite()
+        raise FloatingPointError(
+            f"The validation loss at step {self._progress.step} is not finite, so no model can be "
+            "judged by it. Look for a NaN or an infinity in the validation data, as with "
+            "trainer.diagnose(batch)."
         )
+
+    def _save(self, wait: bool = False) -> None:
+        if self._saver is None:
+            return
+        self._parts.data.store_states(self._progress)
+        self._saver.save()
+        self._agreed = self._agreed._replace(save_is_due=False)
+        if wait:
+            self._saver.wait()
+
+    def _agree(self, steps: int = 0) -> int:
+        """Make this process's wishes everyone's decisions, and return the agreed `steps`."""
+        save_is_due = False
+        if self._saver is not None:
+            self._saver.check()
+            save_is_due = self._saver.seconds_since_save() >= self._parts.save_every.seconds
+        wish = _Decisions(steps, max(self._signals, default=0), self._is_asked_to_stop, save_is_due)
+        by_field = zip(*gather(wish), strict=True)
+        self._agreed = _Decisions(*map(max, by_field))
         heartbeat.advanced()
-        return count
+        return self._agreed.steps
+
+    def _is_interrupted(self) -> bool:
+        return bool(self._agreed.signal or self._agreed.must_stop)
 
     def _is_over(self) -> bool:
-        plan, progress = self._plan, self._progress
-        has_ended = progress.step >= plan.last_step or progress.epoch >= plan.last_epoch
-        is_stopped = self._signal or self._must_stop or plan.early_stopping._is_over(progress)
-        return bool(has_ended or is_stopped)
+        return self._is_interrupted() or self._limit_reached() is not None
 
-    def _limit_reached(self) -> str:
-        plan, progress = self._plan, self._progress
-        if progress.step >= plan.last_step:
-            return f"the run has reached its last step, {plan.last_step}"
-        if progress.epoch >= plan.last_epoch:
-            return f"the run has finished epoch {plan.last_epoch} of this data"
-        return f"the run has stopped early on this data, at step {progress.step}"
+    def _limit_reached(self) -> str | None:
+        """In words, the limit at which the call ends, if the run is there."""
+        call = self._call
+        progress = self._progress
+        if progress.step >= call.last_step:
+            return f"the run has reached its last step, {call.last_step}"
+        if progress.epoch >= call.last_epoch:
+            return f"the run has finished epoch {call.last_epoch} of this data"
+        if has_run_out(call.early_stopping, progress):
+            return f"the run has stopped early on this data, at step {progress.step}"
+        return None
 
     def _say_how_to_resume(self) -> None:
-        folder = self._trainer._folder
-        if jax.process_index() == 0:
+        folder = self._run.folder
+        if folder is None:
             how = "Nothing is saved, as the trainer has no folder."
-            if folder is not None:
-                how = f"It is saved in {folder.location}; run the same command again to resume."
-            name = signal.Signals(self._signal).name
-            print(f"Stopped by {name} at step {self._progress.step}. {how}", file=sys.stderr)
-        # The first process to leave ends the job.
-        gather(None)
-
-    def _call(self, method: str, *args: Any) -> None:
-        for hook in self._plan.hooks:
-            getattr(hook, method)(*args)
+        else:
+            how = f"It is saved in {folder.location}; run the same command again to resume."
+        name = signal.Signals(self._agreed.signal).name
+        _say(f"Stopped by {name} at step {self._progress.step}. {how}")
 
 
-def _has_next(infeed: Infeed) -> bool:
+def _summary(reports: list[StepReport], seconds: float) -> JsonObject:
+    """A loop's figures. Skipped steps count in its rate, but not in its loss or its rows."""
+    steps = jax.tree.map(lambda *parts: np.concatenate(parts), *reports)
+    rows = int(steps.real_rows[steps.is_finite].sum())
+    loss_sum = float(steps.loss_sum[steps.is_finite].sum(dtype=float))
+    return {
+        "loss": loss_sum / rows if rows else None,
+        "rows": rows,
+        "skipped_steps": int(np.count_nonzero(~steps.is_finite)),
+        "rows_per_s": round(int(steps.real_rows.sum()) / seconds),
+    }
+
+
+def _has_next(batches: Prefetcher[DeviceBatch]) -> bool:
+    # The profiler counts the time under this name as the devices' wait for input.
     with jax.profiler.TraceAnnotation("input wait"):
-        return infeed._has_next()
+        return batches.has_next()
+
+
+def _say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, file=sys.stderr)

@@ -3,20 +3,20 @@
 import os
 import socket
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from oarlock._base.checks import check_integer, describe_error
+from oarlock._base.types import JsonObject
 from oarlock.profiler import sessions
 from oarlock.profiler.recording import BusyError, Recording, save
 from oarlock.runtime.messages import first_of, gather
-from oarlock.training._hooks import Hook
+from oarlock.training._hooks import AnyTrainer, Hook
 from oarlock.training.periods import NEVER
 
 if TYPE_CHECKING:
     from oarlock.profiler.rpc import Server
-    from oarlock.training._trainer import Trainer
 
 
 class Profiling(Hook):
@@ -35,10 +35,8 @@ class Profiling(Hook):
 
     def __init__(self, folder: str | os.PathLike[str], *, start: int = 10, steps: int = 20) -> None:
         self._folder = os.fspath(folder)
-        self._start, self._steps = (
-            check_integer("start", start, 0),
-            check_integer("steps", steps, 1),
-        )
+        self._start = check_integer("start", start, 0)
+        self._steps = check_integer("steps", steps, 1)
         self.path: str | None = None
         #: The steps after which it is still to start and to stop. They are the same in every
         #: process, whatever fails there, as they end the device loops.
@@ -46,13 +44,14 @@ class Profiling(Hook):
         self._recording: Recording | None = None
         self._session = ""
 
-    def begin(self, trainer: "Trainer") -> None:
+    def begin(self, trainer: AnyTrainer) -> None:
         sessions.prepare(self._folder)
-        self.path, first = None, trainer.step + self._start
+        self.path = None
+        first = trainer.step + self._start
         self._due = [first, first + self._steps]
         self._advance(trainer)
 
-    def after_loop(self, trainer: "Trainer", record: dict[str, Any]) -> None:
+    def after_loop(self, trainer: AnyTrainer, record: JsonObject) -> None:
         self._advance(trainer)
 
     def _steps_left(self, step: int) -> int:
@@ -61,20 +60,25 @@ class Profiling(Hook):
     def _leave(self) -> None:
         from oarlock.profiler.xplane import has_operations
 
-        recording, self._recording = self._recording, None
+        recording = self._recording
+        if recording is None:
+            return
+        self._recording = None
         try:
+            data = recording.stop()
             # Training may have ended just as the profile began.
-            if recording is not None and has_operations(data := recording.stop()):
+            if has_operations(data):
                 save(self._session, data)
                 self.path = self._session
         except OSError as error:
             warnings.warn(f"The run lacks a profile. {describe_error(error)}", stacklevel=1)
 
-    def _advance(self, trainer: "Trainer") -> None:
+    def _advance(self, trainer: AnyTrainer) -> None:
+        """Start or stop the recording, if the run has reached the step for that."""
         if not self._due:
             return
         # A loop's record comes from one device, and the others may still be at work.
-        jax.block_until_ready(trainer._state)
+        jax.block_until_ready(trainer._run.state)
         if trainer.step < self._due[0]:
             return
         del self._due[0]
@@ -107,15 +111,16 @@ class ProfileServer(Hook):
         self.address: str | None = None
         self._server: Server | None = None
 
-    def begin(self, trainer: "Trainer") -> None:
+    def begin(self, trainer: AnyTrainer) -> None:
         from oarlock.profiler.server import start_server
 
         machine = socket.gethostname()
-        earlier = gather(machine)[: jax.process_index()].count(machine)
-        self._server = start_server(f"{self._host}:{self._port and self._port + earlier}")
+        earlier_on_machine = gather(machine)[: jax.process_index()].count(machine)
+        port = 0 if self._port == 0 else self._port + earlier_on_machine
+        self._server = start_server(f"{self._host}:{port}")
         self.address = self._server.address
 
     def _leave(self) -> None:
-        server, self._server = self._server, None
-        if server is not None:
-            server.close()
+        if self._server is not None:
+            self._server.close()
+            self._server = None

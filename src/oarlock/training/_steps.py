@@ -1,7 +1,8 @@
 """The compiled programs: a loop of training steps, an evaluation step, and a prediction."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,287 +11,285 @@ import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from oarlock._base.trees import name_of
-from oarlock.embedding import Embedding
-from oarlock.parallel._loops import over_batches
-from oarlock.parallel._precision import cast
-from oarlock.training._feed import IS_REAL, SEQUENCE_LENGTHS, VECTORS, Fed
+from oarlock._base.types import PyTree
+from oarlock.runtime.device_loops import over_batches
+from oarlock.training._feed import DeviceBatch
+from oarlock.training._gradients import Gradients, gradients, sum_of_squares
+from oarlock.training._model import Losses, Model, PredictionFunction, with_dtype_of
+from oarlock.training._padding import PaddingPolicy, RealRows
 from oarlock.training._state import TrainState
 
 
-class Report(NamedTuple):
-    """Each with a first axis of steps."""
+class StepSettings(NamedTuple):
+    """The `Trainer`'s arguments of these names."""
 
-    loss_sum: Any
-    rows: Any
-    is_finite: Any
-    #: The loss function's outputs and which of their rows are real, if they are wanted.
-    outputs: Any = None
+    micro_batches: int
+    clip_norm: float | None
+    skip_non_finite: bool
+    pad_batches: bool | None
+
+
+class Variant(NamedTuple):
+    """What a training program is compiled for, besides its arguments' shapes."""
+
+    #: Whether the host wants the loss function's outputs.
+    with_outputs: bool = False
+    #: The number of real rows to cut each batch to, or None to leave the padding in.
+    cut_to: int | None = None
+
+
+class StepReport(NamedTuple):
+    """What a step tells the host. From a program, each array has a first axis of steps."""
+
+    loss_sum: Array
+    real_rows: Array
+    is_finite: Array
+    #: With `with_outputs`, the loss function's outputs, and the mask of their real rows.
+    outputs: PyTree = None
+    is_real: Array | None = None
+
+
+class _LoopCarry(NamedTuple):
+    state: TrainState
+    reports: StepReport
+    position: Array
+    goes_on: Array
 
 
 class Steps:
+    """Compiles the programs of one trainer.
+
+    Attributes:
+        train: `train(state, batches, count, variant)` takes up to `count` steps, and stops after
+            one that is not finite. It consumes the state, and gives the new one, the number of
+            steps, and their reports.
+        train_one: The same for one batch, which is given in its parts. It has no loop, so the
+            tracer can record it.
+    """
+
     def __init__(
         self,
-        loss: Callable[..., Any],
-        static: Any,
-        mask: Any,
-        optimizer: Any,
-        embedding: Embedding | None,
-        *,
-        micro_batches: int,
-        bfloat16: bool,
-        skip_non_finite: bool,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        settings: StepSettings,
         shardings: TrainState,
         replicated: NamedSharding,
     ) -> None:
-        self._loss, self._static, self._mask = loss, static, mask
+        self.model = model
+        self.settings = settings
+        self.padding = PaddingPolicy(settings.pad_batches)
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._embedding = embedding
-        self._micro_batches, self._bfloat16 = micro_batches, bfloat16
-        self._all_gradients = self._gradients if micro_batches == 1 else self._accumulated
-        self._skip_non_finite = skip_non_finite
-        self.train = jax.jit(
-            self._train, static_argnums=3, donate_argnums=0, out_shardings=(shardings, replicated)
+        consuming_state = functools.partial(
+            jax.jit, donate_argnums=0, out_shardings=(shardings, replicated, replicated)
         )
-        self.step = jax.jit(
-            self._single, static_argnums=4, donate_argnums=0, out_shardings=(shardings, replicated)
+        # The profiler knows a trainer's loop by the name of this function.
+        self.train = consuming_state(self._train, static_argnums=3)
+        self.train_one = consuming_state(self._train_one, static_argnums=4)
+        self._compiled_evaluate = jax.jit(
+            self._evaluate, static_argnums=2, out_shardings=replicated
         )
-        self.evaluate = jax.jit(self._evaluate, out_shardings=replicated)
-        self.predict = jax.jit(self._predict, static_argnums=0, out_shardings=replicated)
+        self._compiled_predict = jax.jit(
+            self._predict, static_argnums=(0, 3), out_shardings=replicated
+        )
+        self._inputs = jax.jit(model.inputs)
 
-    def apply(self, function: Callable[..., Any], params: Any, batch: Any) -> Any:
-        """A prediction function's result, for the arrays of the parameters."""
-        result = function(
-            eqx.combine(self._narrow_params(params), self._static), self._narrow_batch(batch)
-        )
-        _check_rows("The predictions", result, jax.tree.leaves(batch)[0].shape[0])
-        return self._widen(result)
+    def training_cut(self, state: TrainState, batch: DeviceBatch) -> int | None:
+        """The `Variant.cut_to` that keeps this batch's padding from changing a training step."""
+
+        def losses(state: TrainState, inputs: PyTree) -> Losses:
+            return self.model.losses(state.params, inputs, state.key)
+
+        return self._cut_for("train", losses, state, batch)
+
+    def evaluate(self, state: TrainState, batch: DeviceBatch) -> tuple[PyTree, Array]:
+        """Each row's loss and outputs, as a pair, and the mask of the real rows."""
+
+        def losses(state: TrainState, inputs: PyTree) -> Losses:
+            return self.model.losses(state.params, inputs, None)
+
+        return self._compiled_evaluate(state, batch, self._cut_for("test", losses, state, batch))
+
+    def predict(
+        self, function: PredictionFunction, state: TrainState, batch: DeviceBatch
+    ) -> tuple[PyTree, Array]:
+        """The function's results, and the mask of the real rows."""
+
+        def predictions(state: TrainState, inputs: PyTree) -> PyTree:
+            return self.model.predictions(function, state.params, inputs)
+
+        cut_to = self._cut_for(function, predictions, state, batch)
+        return self._compiled_predict(function, state, batch, cut_to)
+
+    def must_be_finite(
+        self, state: TrainState, batch: DeviceBatch, cut_to: int | None
+    ) -> dict[str, PyTree]:
+        """What a step checks before it is applied, by name. This changes nothing."""
+        result = self._gradients(state, batch, RealRows(batch.is_real, cut_to))[0]
+        return {
+            "loss": result.loss_sum,
+            "gradients": result.dense,
+            "vector gradients": result.vectors,
+            "params": self._changed_arrays(result.params, state.params),
+        }
+
+    def _cut_for(
+        self,
+        purpose: Hashable,
+        function: Callable[[TrainState, PyTree], PyTree],
+        state: TrainState,
+        batch: DeviceBatch,
+    ) -> int | None:
+        if batch.real_rows == len(batch.is_real) or self.padding.pad_batches:
+            return None
+        inputs = self._inputs.eval_shape(state.tables, batch)
+        if self.padding.is_harmless(purpose, function, state._replace(tables=None), inputs):
+            return None
+        self.padding.note_cut(batch.real_rows)
+        return batch.real_rows
 
     def _train(
-        self, state: TrainState, batches: list[Fed], count: Array, with_outputs: bool
-    ) -> tuple[TrainState, tuple[Array, Report]]:
-        """Up to `count` steps, the last of which may be one that was not finite."""
-
+        self, state: TrainState, batches: list[DeviceBatch], count: Array, variant: Variant
+    ) -> tuple[TrainState, Array, StepReport]:
+        # Under jit, the step is traced only once, for its shapes and for the loop.
         @jax.jit
-        def step(state: TrainState, fed: Fed) -> tuple[TrainState, Report]:
-            state, report = self._step(state, fed)
-            return state, report if with_outputs else report._replace(outputs=None)
+        def step(state: TrainState, batch: DeviceBatch) -> tuple[TrainState, StepReport]:
+            return self._step(state, batch, variant)
 
-        def body(carry: Any, fed: Fed) -> Any:
-            state, reports, position, _ = carry
-            state, report = step(state, fed)
-            reports = jax.tree.map(lambda rows, row: rows.at[position].set(row), reports, report)
-            return state, reports, position + 1, report.is_finite | self._skip_non_finite
+        def body(carry: _LoopCarry, batch: DeviceBatch) -> _LoopCarry:
+            state, report = step(carry.state, batch)
+            reports = jax.tree.map(
+                lambda so_far, new: so_far.at[carry.position].set(new), carry.reports, report
+            )
+            goes_on = report.is_finite | self.settings.skip_non_finite
+            return _LoopCarry(state, reports, carry.position + 1, goes_on)
 
-        shapes = step.eval_shape(state, batches[0])[1]
+        _, shapes = step.eval_shape(state, batches[0])
         reports = jax.tree.map(lambda x: jnp.zeros((len(batches), *x.shape), x.dtype), shapes)
-        start = state, reports, jnp.int32(0), jnp.bool_(True)
-        used, (state, reports, *_) = over_batches(lambda c: c[-1], body, start, batches, count)
-        return state, (used, reports)
+        start = _LoopCarry(state, reports, jnp.int32(0), jnp.bool_(True))
+        taken, end = over_batches(lambda carry: carry.goes_on, body, start, batches, count)
+        return end.state, taken, end.reports
 
-    def _single(
-        self, state: TrainState, batch: Any, ids: Any, is_real: Array, with_outputs: bool
-    ) -> tuple[TrainState, tuple[Array, Report]]:
-        """Like `_train` on one batch, without a loop. The tracer shows these parameters' names."""
-        state, report = self._step(state, Fed(batch, ids, is_real))
-        report = report if with_outputs else report._replace(outputs=None)
-        return state, (jnp.int32(1), jax.tree.map(lambda x: x[None], report))
+    # The tracer shows the names of this method's parameters to the user.
+    def _train_one(
+        self, state: TrainState, batch: PyTree, ids: PyTree, is_real: Array, variant: Variant
+    ) -> tuple[TrainState, Array, StepReport]:
+        state, report = self._step(state, DeviceBatch(batch, ids, is_real), variant)
+        return state, jnp.int32(1), jax.tree.map(lambda x: x[None], report)
 
-    def checked(
-        self,
-        params: Any,
-        tables: Any,
-        batch: Any,
-        ids: Any,
-        is_real: Array,
-        key: Array,
-        step: Array,
-    ) -> dict[str, Any]:
-        """What must be finite for a step to be applied. It changes nothing."""
-        fed = Fed(batch, ids, is_real)
-        given = self._batch(TrainState(params, None, step, key, tables), fed)
-        rows, key = is_real.sum(dtype=jnp.int32), jax.random.fold_in(key, step)
-        loss_sum, grads, vector_grads, _, changed = self._all_gradients(
-            params, given, is_real, rows, key
-        )
-        found = {"loss": loss_sum, "gradients": grads, "vector gradients": vector_grads}
-        return found | {"params": _where_changed(changed, params, self._mask)}
-
-    def _step(self, state: TrainState, fed: Fed) -> tuple[TrainState, Report]:
-        key = jax.random.fold_in(state.key, state.step)
-        batch, rows = self._batch(state, fed), fed.is_real.sum(dtype=jnp.int32)
-        loss_sum, grads, vector_grads, outputs, params = self._all_gradients(
-            state.params, batch, fed.is_real, rows, key
-        )
-        changed = _where_changed(params, state.params, self._mask)
-        is_finite = _is_finite(loss_sum, (grads, vector_grads), changed)
+    def _step(
+        self, state: TrainState, batch: DeviceBatch, variant: Variant
+    ) -> tuple[TrainState, StepReport]:
+        real_rows = batch.is_real.sum(dtype=jnp.int32)
+        result, mean_loss = self._gradients(state, batch, RealRows(batch.is_real, variant.cut_to))
+        is_finite = _is_finite(result, self._changed_arrays(result.params, state.params))
 
         def update(state: TrainState) -> TrainState:
-            trained, others = eqx.partition(params, self._mask)
+            return self._updated(state, batch, result, mean_loss, real_rows)
 
-            def value_fn(trained: Any) -> Array:
-                losses = self._call(eqx.combine(trained, others), batch, fed.is_real, key)[0]
-                return jnp.where(fed.is_real, losses, 0).sum() / rows
-
-            # For line searches, and for schedules that watch the loss.
-            extra = {"value": loss_sum / rows, "grad": grads, "value_fn": value_fn}
-            with jax.named_scope("optimizer"):
-                updates, optimizer = self._optimizer.update(
-                    grads, state.optimizer, trained, **extra
-                )
-                updated = eqx.combine(optax.apply_updates(trained, updates), others)
-            optimizer = jax.tree.map(_like, optimizer, state.optimizer)
-            tables = self._embedding and self._embedding.update(state.tables, fed.ids, vector_grads)
-            return state._replace(params=updated, optimizer=optimizer, tables=tables)
-
-        # A branch, since selecting between the old and the new state would copy every table.
+        # This is a branch, since selecting between two states would copy every table.
         state = lax.cond(is_finite, update, lambda state: state, state)
-        state = state._replace(step=state.step + (is_finite | self._skip_non_finite))
-        return state, Report(loss_sum, rows, is_finite, (outputs, fed.is_real))
+        has_counted = is_finite | self.settings.skip_non_finite
+        state = state._replace(step=jnp.where(has_counted, state.step + 1, state.step))
+        report = StepReport(result.loss_sum, real_rows, is_finite)
+        if variant.with_outputs:
+            report = report._replace(outputs=result.outputs, is_real=batch.is_real)
+        return state, report
 
-    def _gradients(self, params: Any, batch: Any, is_real: Array, rows: Array, key: Array) -> Any:
-        """The summed loss, the mean's gradients for parameters and vectors, outputs, parameters."""
-        trained, others = eqx.partition(params, self._mask)
+    def _gradients(
+        self, state: TrainState, batch: DeviceBatch, rows: RealRows
+    ) -> tuple[Gradients, Callable[[PyTree], Array]]:
+        """The gradients, and the mean loss as a function of the parameters for a line search."""
+        key = jax.random.fold_in(state.key, state.step)
+        inputs, is_real = rows.select((self.model.inputs(state.tables, batch), batch.is_real))
 
-        def mean_loss(trained: Any, vectors: Any) -> Any:
-            own = batch if vectors is None else {**batch, VECTORS: vectors}
-            losses, outputs, changed = self._call(eqx.combine(trained, others), own, is_real, key)
-            total = jnp.where(is_real, losses, 0).sum()
-            return total / rows, (total, outputs, changed)
+        def mean_loss(params: PyTree) -> Array:
+            return self.model.losses(params, inputs, key).by_row.mean(where=is_real)
 
-        vectors = self._embedding and batch[VECTORS]
-        grads, (total, outputs, changed) = jax.grad(mean_loss, (0, 1), True)(trained, vectors)
-        return total, *grads, outputs, params if changed is None else changed
-
-    def _accumulated(self, params: Any, batch: Any, is_real: Array, rows: Array, key: Array) -> Any:
-        count = self._micro_batches
-        _check_rows("With micro_batches, the vectors", batch, len(is_real))
-
-        # Dealing rows out in turn leaves each on its device.
-        def split(x: Array) -> Array:
-            return x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
-
-        def join(x: Array) -> Array:
-            return lax.collapse(x.swapaxes(0, 1), 0, 2)
-
-        def add(carry: Any, part: Any) -> Any:
-            (batch, is_real), key = part
-            *sums, vector_grads, outputs, params = self._gradients(
-                carry[1], batch, is_real, rows, key
+        with rows.explained():
+            result = gradients(
+                self.model, state.params, inputs, is_real, key, self.settings.micro_batches
             )
-            return (jax.tree.map(jnp.add, carry[0], sums), params), (vector_grads, outputs)
+        vectors, outputs = rows.pad((result.vectors, result.outputs))
+        return result._replace(vectors=vectors, outputs=outputs), mean_loss
 
-        zeros = [
-            jnp.float32(0),
-            jax.tree.map(jnp.zeros_like, eqx.filter(params, self._mask)),
-        ]
-        parts = jax.tree.map(split, (batch, is_real)), jax.random.split(key, count)
-        (sums, params), by_row = lax.scan(add, (zeros, params), parts)
-        return *sums, *jax.tree.map(join, by_row), params
-
-    def _evaluate(self, state: TrainState, fed: Fed) -> tuple[Any, Array]:
-        losses, outputs, _ = self._call(state.params, self._batch(state, fed), fed.is_real, None)
-        return (losses, outputs), fed.is_real
-
-    def _predict(self, function: Callable[..., Any], state: TrainState, fed: Fed) -> Any:
-        return self.apply(function, state.params, self._batch(state, fed)), fed.is_real
-
-    def _batch(self, state: TrainState, fed: Fed) -> Any:
-        """What the user's function gets."""
-        if not isinstance(fed.values, Mapping):
-            return fed.values
-        batch = {**fed.values, IS_REAL: fed.is_real}
-        if self._embedding is not None:
-            batch[VECTORS] = self._embedding.lookup(state.tables, fed.ids)
-            batch[SEQUENCE_LENGTHS] = fed.ids.sequence_lengths
-        return batch
-
-    def _call(self, params: Any, batch: Any, is_real: Array, key: Array | None) -> Any:
-        """Each row's loss, the outputs, and the parameters if the loss function changed them."""
-        given = self._narrow_params(params)
-        model = eqx.combine(given, self._static)
-        result = self._loss(model, self._narrow_batch(batch), key)
-        result = result if isinstance(result, tuple) else (result,)
-        losses, outputs, changed = (*result, None, None)[:3]
-        if len(result) > 3 or getattr(losses, "shape", None) != is_real.shape:
-            raise ValueError(
-                f"The loss function must return a loss for each of the batch's {len(is_real)} "
-                "rows, alone or as (losses, outputs) or (losses, outputs, params); got shapes "
-                f"{jax.tree.map(jnp.shape, result[:2])}. The trainer takes the mean."
+    def _updated(
+        self,
+        state: TrainState,
+        batch: DeviceBatch,
+        result: Gradients,
+        mean_loss: Callable[[PyTree], Array],
+        real_rows: Array,
+    ) -> TrainState:
+        """The state after both the dense optimizer and the tables' have taken their step."""
+        dense_grads, vector_grads = self._clipped(result, batch)
+        trained, others = eqx.partition(result.params, self.model.is_trained)
+        with jax.named_scope("optimizer"):
+            updates, optimizer_state = self._optimizer.update(
+                dense_grads,
+                state.optimizer,
+                trained,
+                # Line searches need these, and so do schedules that watch the loss.
+                value=result.loss_sum / real_rows,
+                grad=dense_grads,
+                value_fn=lambda trained: mean_loss(eqx.combine(trained, others)),
             )
-        _check_rows("The outputs", outputs, len(is_real))
-        if changed is None and key is not None and _was_changed_in_place(model, given):
-            changed = model
-        if changed is not None:
-            changed = eqx.filter(changed, eqx.is_array)
-            if len({jax.tree.structure(changed), jax.tree.structure(params)}) > 1:
-                raise ValueError("The loss function returned params of another structure.")
-            changed = jax.tree.map_with_path(_merged, changed, given, params, self._mask)
-        return jnp.asarray(losses, jnp.float32), self._widen(outputs), changed
+            params = eqx.combine(optax.apply_updates(trained, updates), others)
+        optimizer_state = jax.tree.map(with_dtype_of, optimizer_state, state.optimizer)
+        tables = None
+        if self.model.embedding is not None:
+            tables = self.model.embedding.update(state.tables, batch.ids, vector_grads)
+        return state._replace(params=params, optimizer=optimizer_state, tables=tables)
 
-    def _narrow(self, tree: Any) -> Any:
-        return cast(tree, jnp.float32, jnp.bfloat16) if self._bfloat16 else tree
+    def _clipped(self, result: Gradients, batch: DeviceBatch) -> tuple[PyTree, PyTree]:
+        """The dense and the vectors' gradients, scaled alike so that their norm is in bounds."""
+        limit = self.settings.clip_norm
+        if limit is None:
+            return result.dense, result.vectors
+        with jax.named_scope("clipping"):
+            square = sum_of_squares(result.dense)
+            if self.model.embedding is not None:
+                square += self.model.embedding.gradient_norm(batch.ids, result.vectors) ** 2
+            scale = limit / jnp.maximum(jnp.sqrt(square), limit)
+            both = (result.dense, result.vectors)
+            return jax.tree.map(lambda grad: (grad * scale).astype(grad.dtype), both)
 
-    def _narrow_params(self, params: Any) -> Any:
-        """Running statistics stay as they are, since their small updates would round away."""
-        trained, others = eqx.partition(params, self._mask)
-        return eqx.combine(self._narrow(trained), others)
+    def _changed_arrays(self, new: PyTree, old: PyTree) -> PyTree:
+        """The untrained floats that the loss function has set, with 0 for what never was finite."""
 
-    def _narrow_batch(self, batch: Any) -> Any:
-        return (
-            batch if self._embedding is None else {**batch, VECTORS: self._narrow(batch[VECTORS])}
-        )
+        def changed(new: Array, old: Array, is_trained: bool) -> Array | None:
+            if is_trained or new is old or not eqx.is_inexact_array(new):
+                return None
+            return jnp.where(jnp.isfinite(old), new, 0)
 
-    def _widen(self, tree: Any) -> Any:
-        return cast(tree, jnp.bfloat16, jnp.float32) if self._bfloat16 else tree
+        return jax.tree.map(changed, new, old, self.model.is_trained)
 
+    def _evaluate(
+        self, state: TrainState, batch: DeviceBatch, cut_to: int | None
+    ) -> tuple[PyTree, Array]:
+        rows = RealRows(batch.is_real, cut_to)
+        inputs = rows.select(self.model.inputs(state.tables, batch))
+        with rows.explained():
+            losses = self.model.losses(state.params, inputs, None)
+        return rows.pad((losses.by_row, losses.outputs)), batch.is_real
 
-def _was_changed_in_place(model: Any, given: Any) -> bool:
-    """As a Flax NNX module is when it counts its random streams or updates batch statistics."""
-    now, before = jax.tree.leaves(eqx.filter(model, eqx.is_array)), jax.tree.leaves(given)
-    return len(now) == len(before) and any(a is not b for a, b in zip(now, before, strict=True))
-
-
-def _merged(path: Any, new: Array, given: Array, master: Array, is_trained: bool) -> Array:
-    if is_trained and new is not given:
-        raise ValueError(
-            f"The loss function changes 'params/{name_of(path)}', which the optimizer would train "
-            'too. Give the Trainer a pattern for such names, as in untrained="/(mean|var)/".'
-        )
-    return master if is_trained else _like(new, master)
-
-
-def _like(new: Any, old: Array) -> Array:
-    return new if getattr(new, "dtype", None) == old.dtype else jnp.asarray(new, old.dtype)
-
-
-def _where_changed(new: Any, old: Any, mask: Any) -> Any:
-    """The untrained arrays that the loss function has set, less what never was finite."""
-
-    def of(new: Array, old: Array, is_trained: bool) -> Array | None:
-        is_set = not is_trained and new is not old and eqx.is_inexact_array(new)
-        return jnp.where(jnp.isfinite(old), new, 0) if is_set else None
-
-    return jax.tree.map(of, new, old, mask)
+    def _predict(
+        self,
+        function: PredictionFunction,
+        state: TrainState,
+        batch: DeviceBatch,
+        cut_to: int | None,
+    ) -> tuple[PyTree, Array]:
+        rows = RealRows(batch.is_real, cut_to)
+        inputs = rows.select(self.model.inputs(state.tables, batch))
+        with rows.explained():
+            results = self.model.predictions(function, state.params, inputs)
+        return rows.pad(results), batch.is_real
 
 
 @jax.named_scope("checks")
-def _is_finite(loss_sum: Array, grads: Any, changed: Any) -> Array:
-    # Squares, because a gradient whose square overflows ruins most optimizers' state.
-    is_finite = jnp.isfinite(sum(map(_sum_of_squares, jax.tree.leaves(grads)), loss_sum))
-    for array in jax.tree.leaves(changed):
+def _is_finite(result: Gradients, changed_arrays: PyTree) -> Array:
+    # The squares are checked, because a gradient whose square overflows ruins most optimizers.
+    is_finite = jnp.isfinite(result.loss_sum + sum_of_squares((result.dense, result.vectors)))
+    for array in jax.tree.leaves(changed_arrays):
         is_finite &= jnp.isfinite(array).all()
     return is_finite
-
-
-def _sum_of_squares(x: Array) -> Array:
-    return jnp.square(jnp.abs(x).astype(jnp.float32)).sum()
-
-
-def _check_rows(what: str, tree: Any, rows: int) -> None:
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if jnp.shape(leaf)[:1] != (rows,):
-            raise ValueError(
-                f"{what}{jax.tree_util.keystr(path)} have shape {jnp.shape(leaf)}, but need a "
-                f"first axis of the batch's {rows} rows."
-            )

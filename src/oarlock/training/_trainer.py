@@ -1,218 +1,243 @@
-"""Trains, evaluates, predicts and exports any JAX model."""
+"""The user's handle on a training run. It checks arguments, and leaves the work to its parts."""
 
 import contextlib
-import dataclasses
-import functools
 import json
 import math
+import numbers
 import os
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from oarlock._base.checks import check_choice, check_integer, check_optimizer, difference
+from oarlock._base.checks import check_choice, check_integer, check_optimizer
+from oarlock._base.types import Json, JsonObject, PyTree
 from oarlock._compat import first_device
 from oarlock.embedding import Embedding
 from oarlock.models.metrics import Metrics
-from oarlock.runtime import heartbeat
 from oarlock.runtime.joining import connect
-from oarlock.runtime.messages import first_of, gather
+from oarlock.runtime.messages import first_of
 from oarlock.runtime.placing import automatic
-from oarlock.storage.checkpoints import Checkpoint, restore
 from oarlock.tracer import FirstBad
 from oarlock.tracer.session import Session, from_environment
 from oarlock.training import _optimizers
-from oarlock.training._data import Data
+from oarlock.training._best import BestWeights
+from oarlock.training._data import Data, DataTracker
 from oarlock.training._diagnosis import Diagnosis
-from oarlock.training._feed import FEEDS, Feeder, of_epoch
-from oarlock.training._hooks import EarlyStopping, Hook
-from oarlock.training._loop import Loop, Plan
-from oarlock.training._state import (
-    HostCopy,
-    Layout,
-    Progress,
-    TrainState,
-    dense_state,
-    first_not_finite,
-    trained_mask,
-)
-from oarlock.training._steps import Steps
-from oarlock.training._warm import WarmStart, warm_started
+from oarlock.training._early_stopping import EarlyStopping
+from oarlock.training._export import export
+from oarlock.training._feed import FEEDS, Feed, Feeder
+from oarlock.training._hooks import Hook
+from oarlock.training._loop import Call, Loop, Parts
+from oarlock.training._model import LossFunction, Model, PredictionFunction
+from oarlock.training._run import Run
+from oarlock.training._saving import Checkpoints
+from oarlock.training._state import StateLayout, initial_dense_state, trained_mask
+from oarlock.training._steps import Steps, StepSettings
+from oarlock.training._warm_start import WarmStart, warm_started
+from oarlock.training._wrappers import check_reaches_tables
 from oarlock.training.folder import Folder
 from oarlock.training.periods import NEVER, Period
 
 
 class Trainer:
-    """Holds a model's state, which it takes from the latest checkpoint in `folder` if there is one.
+    """Trains, evaluates and exports any JAX model, with or without tables.
+
+    It holds the model's state, which it takes from the latest checkpoint in `folder` if there is
+    one. With several processes, all of them make it and call its methods together.
 
     A batch is a pytree of arrays with a first axis of rows. With an embedding it is a dict, whose
-    "ids" reach your functions as "vectors" and "sequence_lengths". Short batches are padded with
-    copies of their rows, which count for nothing; a dict gets the mask as "is_real".
+    "ids" reach your functions as "vectors" and "sequence_lengths". Batches may have any size.
 
     Args:
         loss: `loss(params, batch, key)` gives each row's loss, or `(losses, outputs)`, or
             `(losses, outputs, params)` to change parameters such as batch statistics. It sees all
             replicas' rows, or those of one micro-batch. `key` is None in evaluation.
         params: Any pytree. Its floating-point arrays are trained, on a copy.
-        optimizer: Anything with Optax's `init` and `update`.
+        optimizer: For `params`: anything with Optax's `init` and `update`.
         untrained: A regular expression. Parameters in whose name, such as "params/norm/mean", it
             is found are not trained. Those that the loss function changes must be among them.
+        embedding: The model's tables, which have optimizers of their own.
         mesh: Batches are split over all of its devices. None is the embedding's, or all devices.
         folder: For checkpoints and metrics: a path, or an s3:// or gs:// URL.
+        seed: For the tables' initial values and each step's `key`.
         config: JSON values that a resumed run must not have changed, besides the seed.
+        warm_start: Where the initial values come from, if the folder has no checkpoint.
         metrics: Makes an object with `update(*outputs)` and `result()`, as `BinaryMetrics` does.
         feed: "global" if every process reads every batch, "per_process" if each reads its share
             of any length, or "broadcast" if process 0 alone reads.
-        steps_per_loop, save_every: A number of steps, or a time such as "30s", "5m" or "1h".
+        steps_per_loop: How often hooks run and a line is logged: a number of steps, or a time
+            such as "30s", "5m" or "1h".
+        save_every: How often the run is saved, in the same form.
         keep: How many of the latest checkpoints stay, besides the best.
         micro_batches: Adds up the gradients of this many parts of each batch, one at a time.
+        clip_norm: Scales each step's gradients down to this L2 norm, which is taken over the dense
+            weights and the tables together, with a repeated id's gradients summed first.
+        pad_batches: Whether your functions may see a short batch padded with copies of its rows,
+            which saves compiling for its size. None does so only where it can prove that no row
+            affects another. True is your promise of that, or that you mask by `batch["is_real"]`.
         bfloat16: Your functions get vectors and trained parameters as bfloat16 copies.
         skip_non_finite: Passes over a step that is not finite. Otherwise that is a
             FloatingPointError, which names the line to blame and the file with the batch.
+        quiet: Does not print that a call has nothing left to train.
+
+    Raises:
+        ValueError: The tables cannot fit, or the folder has a run with another seed, config or
+            shapes.
+
+    Example:
+        >>> import numpy as np, optax, oarlock as ol
+        >>> def loss(params, batch, key):
+        ...     return (batch["x"] @ params["w"] - batch["y"]) ** 2
+        >>> x = np.float32([[1, 0], [0, 1]] * 4)
+        >>> batches = [{"x": x, "y": x @ [2.0, -1.0]}]
+        >>> trainer = ol.Trainer(loss, {"w": np.zeros(2)}, optax.sgd(0.5))
+        >>> trainer.train(batches, epochs=20)
+        >>> np.round(trainer.params["w"], 2).tolist()
+        [2.0, -1.0]
     """
 
     def __init__(
         self,
-        loss: Callable[[Any, Any, jax.Array | None], Any],
-        params: Any,
-        optimizer: Any,
+        loss: LossFunction,
+        params: PyTree,
+        optimizer: optax.GradientTransformation,
         *,
         untrained: str | None = None,
         embedding: Embedding | None = None,
         mesh: Mesh | None = None,
         folder: str | os.PathLike[str] | None = None,
         seed: int = 0,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, Json] | None = None,
         warm_start: WarmStart | None = None,
         metrics: Callable[[], Metrics] | None = None,
-        feed: Literal["global", "per_process", "broadcast"] = "global",
+        feed: Feed = "global",
         steps_per_loop: int | str = "1s",
         save_every: int | str = "10m",
         keep: int = 5,
         micro_batches: int = 1,
+        clip_norm: float | None = None,
+        pad_batches: bool | None = None,
         bfloat16: bool = False,
         skip_non_finite: bool = False,
         quiet: bool = False,
     ) -> None:
-        arrays, self._static = eqx.partition(params, eqx.is_array)
-        mask = trained_mask(arrays, untrained)
-        _check_parts(mask, optimizer, embedding, metrics)
+        arrays, static = eqx.partition(params, eqx.is_array)
+        is_trained = trained_mask(arrays, untrained)
+        _check_parts(is_trained, optimizer, embedding, metrics, warm_start)
         check_choice("feed", feed, FEEDS)
-        self._per_loop = Period.parse("steps_per_loop", steps_per_loop)
-        self._save_every = Period.parse("save_every", save_every)
-        self._keep = check_integer("keep", keep, 1)
-        self._metrics, self._skip_non_finite = metrics, skip_non_finite
+        check_choice("pad_batches", pad_batches, (None, True, False))
+        loop_period = Period.parse("steps_per_loop", steps_per_loop)
+        save_period = Period.parse("save_every", save_every)
+        keep = check_integer("keep", keep, 1)
         seed = check_integer("seed", seed, 0, 2**32 - 1)
-        self._config = json.loads(
-            json.dumps(
-                {"seed": seed, "config": dict(config or {})}, allow_nan=False, default=_plain
-            )
+        micro_batches = check_integer("micro_batches", micro_batches, 1)
+        settings = StepSettings(
+            micro_batches, _checked_clip(clip_norm), skip_non_finite, pad_batches
         )
-        self._folder = folder if folder is None or isinstance(folder, Folder) else Folder(folder)
-        self._loop: Loop | None = None
-        self._data, self._optimizer, self._mask = Data(feed), optimizer, mask
-        #: As the restored checkpoint describes them, if it does.
-        self._stored_optimizers: dict[str, Any] | None = None
-        #: Without a folder, these are what an export takes.
-        self._best_weights: HostCopy | None = None
-        self._exports_best, self._is_quiet = True, quiet
-        settings = from_environment()
+        stored_config = _as_json({"seed": seed, "config": dict(config or {})})
+        trace_settings = from_environment()
+        if folder is not None and not isinstance(folder, Folder):
+            folder = Folder(folder)
 
         mesh = _mesh_for(mesh, embedding)
         connect(mesh)
         replicated = NamedSharding(mesh, P())
-        self._feeder = Feeder(
-            mesh, embedding, feed, check_integer("micro_batches", micro_batches, 1)
-        )
         table_key, step_key = jax.random.split(jax.random.key(np.uint32(seed)))
-        self._state = dense_state(arrays, mask, optimizer, step_key, replicated)
-        #: The second is what the folder has.
-        self._progress, self._committed = Progress(), Progress()
-        self._layout = Layout(self._state, embedding, replicated)
-        self._steps = Steps(
-            loss,
-            self._static,
-            mask,
-            optimizer,
-            embedding,
-            micro_batches=micro_batches,
-            bfloat16=bfloat16,
-            skip_non_finite=skip_non_finite,
-            shardings=self._layout.shardings,
-            replicated=replicated,
+        dense = initial_dense_state(arrays, is_trained, optimizer, step_key, replicated)
+        layout = StateLayout(dense, embedding, replicated, is_saved=folder is not None)
+        model = Model(loss, static, is_trained, embedding, bfloat16)
+        steps = Steps(model, optimizer, settings, layout.shardings, replicated)
+        run = Run(
+            dense, layout, steps, Feeder(mesh, embedding, feed, micro_batches), folder, metrics
         )
-        home = None if self._folder is None else self._folder.location
-        self._diagnosis = Diagnosis(self._steps, embedding, home, feed)
-        self._tracing = settings and Session(self._steps.step, settings, home)
-        if self._folder is not None and first_of(self._folder.checkpoints.steps):
-            self._restore("latest")
-            self._data = Data(feed, was_cut_off=self._progress.is_within_a_call)
-            return
-        if warm_start is not None:
-            if not isinstance(warm_start, WarmStart):
-                raise TypeError(
-                    f"warm_start is a WarmStart(source), got {type(warm_start).__name__}."
-                )
-            self._state = warm_started(warm_start, self._state, embedding, table_key)
-        elif embedding is not None:
-            self._state = self._state._replace(tables=embedding.init(table_key))
-        self._state = jax.device_put(self._state, self._layout.shardings)
+        # The run must hold the only reference, so that a restore can free this state first.
+        del dense
+
+        self._run = run
+        self._optimizer = optimizer
+        self._loop: Loop | None = None
+        self._has_checked_wrappers = False
+        checkpoints = None
+        if folder is not None:
+            checkpoints = Checkpoints(run, folder, keep, stored_config, self._optimizer_describer())
+        if checkpoints is not None and first_of(checkpoints.folder.checkpoints.steps):
+            checkpoints.restore("latest")
+        else:
+            _initialize(run, warm_start, table_key)
+        tracing = None
+        if trace_settings is not None:
+            tracing = Session(steps.train_one, trace_settings, folder.location if folder else None)
+        self._parts = Parts(
+            run=run,
+            data=DataTracker(feed, was_cut_off=run.progress.is_within_a_call),
+            checkpoints=checkpoints,
+            best=BestWeights(run, checkpoints),
+            diagnosis=Diagnosis(run),
+            tracing=tracing,
+            steps_per_loop=loop_period,
+            save_every=save_period,
+            quiet=quiet,
+        )
 
     @property
     def step(self) -> int:
         """The number of steps so far."""
-        return self._progress.step
+        return self._run.progress.step
 
     @property
-    def params(self) -> Any:
-        """The next step consumes these arrays, so copy what you want to keep."""
-        return eqx.combine(self._state.params, self._static)
+    def params(self) -> PyTree:
+        """The parameters. The next step consumes these arrays, so copy what you want to keep."""
+        return eqx.combine(self._run.state.params, self._run.steps.model.static)
 
     @property
-    def optimizer_state(self) -> Any:
-        return self._state.optimizer
+    def optimizer_state(self) -> PyTree:
+        """The state of the dense optimizer. The next step consumes it."""
+        return self._run.state.optimizer
 
     @property
-    def tables(self) -> Any:
-        """The embedding's state, for its `weights` and `slots`."""
-        return self._state.tables
+    def tables(self) -> PyTree:
+        """The embedding's state, for its `weights` and `slots`. The next step consumes it."""
+        return self._run.state.tables
 
     @property
     def mesh(self) -> Mesh:
-        return self._feeder.mesh
+        """The devices that it trains on."""
+        return self._run.feeder.mesh
 
     @property
     def embedding(self) -> Embedding | None:
-        return self._feeder.embedding
+        """The embedding that it was given."""
+        return self._run.feeder.embedding
 
     @property
-    def best(self) -> dict[str, Any] | None:
-        """The record of the best validation so far."""
-        return self._progress.best and dict(self._progress.best)
+    def best(self) -> JsonObject | None:
+        """The record of the best validation on the latest validation data, or None."""
+        best = self._run.progress.best
+        return None if best is None else dict(best)
 
     def train(
         self,
-        data: Any,
+        data: Data,
         *,
         name: str | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
         steps: int | None = None,
-        validation: Any = None,
+        validation: Data | None = None,
         validate_every: int | None = None,
         early_stopping: EarlyStopping | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
         """Train on `data` from where the run has left it, or from its start if it is new.
 
-        The run is saved at the end. SIGTERM and Ctrl-C save it and then exit.
+        Training ends at the first limit that it reaches, and the run is then saved. SIGTERM and
+        Ctrl-C save it and then exit.
 
         Args:
             data: A collection of batches, a function from the epoch (from 0) to its batches, or
@@ -221,261 +246,252 @@ class Trainer:
             name: What the data is known by. Without one, that is its first batch and its length.
             epochs: A total for this data, so that a finished call does nothing.
             max_steps: A total for the run.
-            steps: That many more. Training ends at the first limit that it reaches.
-            validation: Data to evaluate after each epoch or `validate_every` steps, and at the
-                limit. Without `early_stopping` the best is the one with the lowest loss.
+            steps: That many more.
+            validation: Data to evaluate after each epoch, and at the limit.
+            validate_every: Validates after this many steps instead of after each epoch.
+            early_stopping: Which validation is the best, and when to give up. Without it the best
+                has the lowest loss.
+            hooks: Follow the call.
+
+        Raises:
+            FloatingPointError: A step, the weights or the validation loss are not finite.
+            OSError: A save has failed. Earlier checkpoints are untouched.
+            ValueError: The folder is in use or was trained with other optimizers, or the optimizer
+                has a wrapper that would skip the tables.
         """
-        limits = {"epochs": epochs, "max_steps": max_steps, "steps": steps}
-        last = {k: NEVER if v is None else check_integer(k, v, 0) for k, v in limits.items()}
+        last_step = min(_limit("max_steps", max_steps), self.step + _limit("steps", steps))
+        last_epoch = _limit("epochs", epochs)
         if isinstance(validation, Iterator) or (isinstance(data, Iterator) and (epochs or 0) > 1):
             raise TypeError(
                 "An iterator cannot start again for the next epoch or validation. Pass a list, or "
                 "a function that makes one: lambda epoch: batches()."
             )
         if isinstance(data, Iterator):
-            last["epochs"] = min(last["epochs"], 1)
-        if min(last.values()) == NEVER and not (early_stopping and early_stopping.patience):
+            last_epoch = min(last_epoch, 1)
+        stops_early = early_stopping is not None and early_stopping.patience is not None
+        if last_step == last_epoch == NEVER and not stops_early:
             raise ValueError("Say how long to train: give epochs, max_steps or steps.")
         if validation is None and (early_stopping or validate_every):
             raise ValueError("early_stopping and validate_every need validation data.")
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, got {name!r}.")
-        if strangers := [hook for hook in hooks if not isinstance(hook, Hook)]:
-            raise TypeError(f"A hook must be an instance of a Hook subclass, got {strangers[0]!r}.")
-        every = None
+        for hook in hooks:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"A hook must be an instance of a Hook subclass, got {hook!r}.")
+        period = None
         if validate_every is not None:
-            every = Period(check_integer("validate_every", validate_every, 1))
-        last_step = min(last["max_steps"], self.step + last["steps"])
-        judge = early_stopping or EarlyStopping(patience=None)
-        plan = Plan(data, name, last_step, last["epochs"], validation, every, judge, hooks)
+            period = Period(check_integer("validate_every", validate_every, 1))
+        rule = early_stopping or EarlyStopping(patience=None)
+        call = Call(data, name, last_step, last_epoch, validation, period, rule, hooks)
+
         self._check_idle("train")
-        self._check_same_optimizers()
-        self._exports_best = validation is not None
-        self._loop = Loop(self, plan)
+        self._check_optimizer()
+        self._parts.best.are_wanted = validation is not None
+        self._loop = Loop(self._parts, call, self)
         try:
             self._loop.run()
         finally:
             self._loop = None
 
     def stop(self) -> None:
-        """From a hook or another thread, in any one process: have `train` save and return."""
-        if (loop := self._loop) is not None:
-            loop.is_asked_to_stop = True
+        """Have `train` save and return. Call it from a hook or another thread, in any process."""
+        loop = self._loop
+        if loop is not None:
+            loop.stop()
 
-    def evaluate(self, data: Any, name: str | None = None) -> dict[str, Any]:
-        """`rows`, the mean `loss` and the metrics, over every row. With a `name`, it logs them."""
-        metrics = self._evaluate(data, lambda: False)
-        assert metrics is not None
+    def evaluate(self, data: Data, name: str | None = None) -> JsonObject:
+        """Measure the current weights on every row of `data`, exactly once.
+
+        Args:
+            data: Batches, in any form that `train` takes.
+            name: If given, the result is also logged under this name.
+
+        Returns:
+            "rows", the mean "loss", and the metrics. One that is not finite is None.
+        """
+        evaluation = self._run.evaluate(data)
+        assert evaluation is not None
         if name is not None:
-            self._log(self._record(name, metrics))
-        return metrics
+            self._run.log(self._run.record(name, evaluation.metrics))
+        return evaluation.metrics
 
-    def predict(self, function: Callable[[Any, Any], Any], data: Any) -> Iterator[Any]:
-        """`function(params, batch)` for each batch that this process gives, as NumPy arrays."""
-        with self._feeder.infeed(of_epoch(data, 0)) as infeed:
-            for fed in infeed:
-                result, is_real = jax.device_get(self._steps.predict(function, self._state, fed))
-                heartbeat.advanced()
-                rows = np.arange(len(is_real))
-                if self._feeder.feed == "per_process":
-                    rows = self._feeder.own_rows(len(is_real))
-                if len(rows := rows[is_real[rows]]):
-                    yield jax.tree.map(lambda x, rows=rows: x[rows], result)
+    def predict(self, function: PredictionFunction, data: Data) -> Iterator[PyTree]:
+        """Apply a function to each batch, with the current weights.
 
-    def outputs(self, data: Any, *, batch_size: int = 0) -> Iterator[Any]:
-        """The loss function's outputs in evaluation, for each batch, as NumPy arrays.
+        Args:
+            function: `function(params, batch)` gives arrays with a first axis of rows.
+            data: Batches, in any form that `train` takes.
 
-        Smaller batches are padded to `batch_size`, so that they reuse a compiled program.
+        Yields:
+            The results as NumPy arrays, for each batch that this process has given.
         """
-        # Neither an infeed nor a device would learn of a process that has given up.
-        gather(None)
-        with self._feeder.infeed(of_epoch(data, 0), size=batch_size) as infeed:
-            for fed in infeed:
-                gather(None)
-                (_, outputs), is_real = jax.device_get(self._steps.evaluate(self._state, fed))
-                heartbeat.advanced()
-                yield jax.tree.map(lambda x, real=is_real: x[real], outputs)
+        return self._run.predict(function, data)
 
-    def diagnose(self, batch: Any) -> FirstBad | None:
-        """The first NaN or infinity that would spoil the next step if it had this batch.
+    def outputs(self, data: Data, *, batch_size: int = 0) -> Iterator[PyTree]:
+        """The loss function's outputs in evaluation, which needs no program but that of `evaluate`.
 
-        It changes nothing. `load_batch` reads the batch that a failed step has saved.
+        Args:
+            data: Batches, in any form that `train` takes.
+            batch_size: Smaller batches are padded to this size, to reuse its compiled program.
+
+        Yields:
+            The outputs as NumPy arrays, for each batch of all processes together.
         """
-        with self._feeder.infeed([batch], size=self._progress.batch_size) as infeed:
-            return self._diagnosis.replay(self._state, next(infeed))[1]
+        return self._run.outputs(data, batch_size)
+
+    def diagnose(self, batch: PyTree) -> FirstBad | None:
+        """Find the first NaN or infinity that would spoil the next step. It changes nothing.
+
+        Args:
+            batch: The step's batch, such as one that `load_batch` has read.
+
+        Returns:
+            Where the value began, or None if the step would be finite.
+        """
+        with self._run.feeder.prefetched([batch], self._run.progress.batch_size) as batches:
+            _, first_bad = self._parts.diagnosis.replay(next(batches))
+        return first_bad
 
     def restore(self, step: int | Literal["latest", "best"] = "latest") -> None:
-        """Take the state from one of the folder's checkpoints."""
-        if self._folder is None:
+        """Take the state from one of the folder's checkpoints.
+
+        Args:
+            step: Which one. If the latest or the best is damaged, an earlier one stands in, with
+                a warning.
+
+        Raises:
+            ValueError: There is no folder, or no such checkpoint.
+        """
+        if self._parts.checkpoints is None:
             raise ValueError("This trainer has no folder to restore from.")
         self._check_idle("restore")
-        self._restore(step)
-        self._exports_best, self._best_weights = False, None
+        self._parts.checkpoints.restore(step)
+        self._parts.best.note_restore()
+
+    def best_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block in which the trainer has the weights that `export` would write.
+
+        Those are the weights of the best validation, unless `restore` has chosen others since, or
+        the last `train` had no validation. From a hook they are the current ones. Within the block
+        you can evaluate and predict, and afterwards the trainer is as it was.
+        """
+        return self._parts.best.in_place() if self._loop is None else contextlib.nullcontext()
 
     def export(
         self,
-        function: Callable[[Any, Any], Any],
-        example: Any,
+        function: PredictionFunction,
+        example: PyTree,
         out: str | os.PathLike[str],
         *,
         int8: bool = False,
     ) -> None:
-        """Write `function(params, batch)` and the weights, for `oarlock.serving.load`.
+        """Write a function and the `best_weights`, for `oarlock.serving.load`.
 
-        The weights are those of the best validation, unless `restore` has chosen others since, or
-        the last `train` had no validation. From a hook they are the current ones.
+        Args:
+            function: `function(params, batch)` gives arrays with a first axis of rows. It must
+                trace for any number of rows.
+            example: A batch of any size.
+            out: A new or empty folder, or an s3:// or gs:// URL.
+            int8: Stores the tables in 8 bits, in about a quarter of the room.
 
-        `example` is a batch of any size. With `int8`, tables take about a quarter of the room.
+        Raises:
+            FloatingPointError: A parameter is not finite.
+            ValueError: A table is not finite, `out` is in use, or the function needs one size.
         """
-        from oarlock.training._export import export
-
         with self.best_weights():
-            self._check_finite()
-            export(self._steps, self._state, self._feeder.embedding, function, example, out, int8)
+            self._run.check_finite()
+            export(self._run, function, example, out, int8)
 
-    def _restore(self, step: int | Literal["latest", "best"]) -> None:
-        assert self._folder is not None
+    def _optimizer_describer(self) -> Callable[[], JsonObject]:
+        # This does not capture the trainer, so that dropping the trainer frees its state at once.
+        run = self._run
+        optimizer = self._optimizer
 
-        def read(checkpoint: Checkpoint) -> Any:
-            if change := difference(checkpoint.notes["config"], self._config):
-                raise ValueError(
-                    f"{checkpoint.path} was trained with {change}. "
-                    "Undo that, or start a new folder."
-                )
-            return restore(self._layout.leaves, checkpoint), checkpoint.notes
+        def describe() -> JsonObject:
+            clip_norm = run.steps.settings.clip_norm
+            return _optimizers.describe(optimizer, _trained(run), run.feeder.embedding, clip_norm)
 
-        arrays, notes = self._folder.checkpoints.load(step, read, warnings.warn)
-        # The devices need not have room for two states.
-        self._state = TrainState(None, None, None, None)
-        self._state, self._progress = self._layout.build(arrays), Progress(**notes["progress"])
-        self._committed = Progress(**notes["progress"])
-        self._stored_optimizers = notes.get("optimizers")
+        return describe
 
-    @contextlib.contextmanager
-    def best_weights(self) -> Iterator[None]:
-        """Within this, the state has the weights of the best validation, if it is to have them."""
-        best, step = self._progress.best, self.step
-        if best is None or best["step"] == step or not self._exports_best or self._loop:
-            yield
-            return
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_progress", self._progress)
-            if self._best_weights is None and self._progress == self._committed:
-                # The devices need not have room for two states.
-                stack.callback(self._restore, step)
-            else:
-                stack.callback(setattr, self, "_state", self._state)
-                stack.callback(setattr, self, "_committed", self._committed)
-            if self._best_weights is None:
-                self._restore("best")
-            else:
-                params, tables = self._best_weights.on_devices()
-                self._state = self._state._replace(params=params, tables=tables)
-                self._progress = dataclasses.replace(self._progress, step=best["step"])
-            yield
-
-    @functools.cached_property
-    def _optimizers(self) -> dict[str, Any]:
-        trained = eqx.filter(self._state.params, self._mask)
-        return _optimizers.describe(self._optimizer, trained, self._feeder.embedding)
-
-    def _check_same_optimizers(self) -> None:
-        if self._folder is None or self._stored_optimizers is None:
-            return
-        if change := _optimizers.change(self._stored_optimizers, self._optimizers):
-            raise ValueError(
-                f"{self._folder.location} was trained with {change}. Undo that, or start a new "
-                "folder. To go on from its weights there, pass warm_start=WarmStart(old_folder)."
-            )
-
-    def _check_finite(self) -> None:
-        """Of the dense state. Tables are too large to look through, except in a save."""
-        if name := first_not_finite(self._state._replace(tables=None), self._layout.never_finite):
-            raise FloatingPointError(
-                f"{name!r} is not finite at step {self.step}. The optimizer made it so from finite "
-                "gradients: check its learning rate, also at step 0, and its epsilon."
-            )
-
-    def _say(self, text: str) -> None:
-        if not (self._is_quiet or jax.process_index()):
-            print(text, file=sys.stderr)
-
-    def _evaluate(self, data: Any, is_cut_off: Callable[[], bool]) -> dict[str, Any] | None:
-        # One process measures, so that all take the same decisions on any mix of hardware.
-        metrics = self._metrics() if self._metrics and jax.process_index() == 0 else None
-        rows, loss = 0, 0.0
-        with self._feeder.infeed(of_epoch(data, 0)) as infeed:
-            for fed in infeed:
-                if is_cut_off():
-                    return None
-                result, is_real = jax.device_get(self._steps.evaluate(self._state, fed))
-                heartbeat.advanced()
-                losses, outputs = jax.tree.map(lambda x, real=is_real: x[real], result)
-                rows, loss = rows + len(losses), loss + float(losses.sum(dtype=np.float64))
-                if metrics is not None:
-                    _update(metrics, outputs)
-        if not rows:
-            raise ValueError("The data to evaluate has no batches.")
-
-        def summary() -> dict[str, Any]:
-            values = {"loss": loss / rows, **(metrics.result() if metrics else {})}
-            # JSON has no NaN.
-            return {
-                k: None if v is None or not math.isfinite(v) else float(v)
-                for k, v in values.items()
-            }
-
-        return {"rows": rows} | first_of(summary)
-
-    def _record(self, split: str, metrics: dict[str, Any]) -> dict[str, Any]:
-        epoch = self._progress.epoch + (self._progress.batch > 0)
-        return {"split": split, "step": self.step, "epoch": epoch} | metrics
-
-    def _log(self, record: dict[str, Any]) -> None:
-        if self._folder is not None:
-            self._folder.log(record)
+    def _check_optimizer(self) -> None:
+        tables = self.embedding.tables.values() if self.embedding else ()
+        if not self._has_checked_wrappers and any(t.optimizer is not None for t in tables):
+            check_reaches_tables(self._optimizer, _trained(self._run))
+            self._has_checked_wrappers = True
+        if self._parts.checkpoints is not None:
+            self._parts.checkpoints.check_same_optimizers()
 
     def _check_idle(self, method: str) -> None:
         if self._loop is not None:
             raise ValueError(f"{method}() cannot be called during train(). A hook can call stop().")
 
 
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"config must hold JSON values, got {value!r}.")
-    return value.tolist()
+def _initialize(run: Run, warm_start: WarmStart | None, table_key: jax.Array) -> None:
+    """Give a run that has only its fresh dense state the rest of its initial values."""
+    embedding = run.feeder.embedding
+    if warm_start is not None:
+        run.state = warm_started(warm_start, run.state, embedding, table_key)
+    elif embedding is not None:
+        run.state = run.state._replace(tables=embedding.init(table_key))
+    run.state = jax.device_put(run.state, run.layout.shardings)
 
 
-def _update(metrics: Metrics, outputs: Any) -> None:
-    if outputs is None:
-        raise ValueError("For metrics, the loss function must return (losses, outputs).")
-    if isinstance(outputs, Mapping):
-        metrics.update(**outputs)
-    else:
-        metrics.update(*(outputs if isinstance(outputs, tuple | list) else [outputs]))
+def _trained(run: Run) -> PyTree:
+    return eqx.filter(run.state.params, run.steps.model.is_trained)
 
 
-def _check_parts(mask: Any, optimizer: Any, embedding: object, metrics: object) -> None:
+def _limit(name: str, value: int | None) -> int:
+    return NEVER if value is None else check_integer(name, value, 0)
+
+
+def _checked_clip(clip_norm: float | None) -> float | None:
+    if clip_norm is None:
+        return None
+    if isinstance(clip_norm, bool) or not isinstance(clip_norm, numbers.Real):
+        raise TypeError(f"clip_norm must be a number, got {clip_norm!r}.")
+    if not 0 < clip_norm < math.inf:
+        raise ValueError(f"clip_norm must be above 0 and finite, got {clip_norm}.")
+    return float(clip_norm)
+
+
+def _as_json(config: JsonObject) -> JsonObject:
+    """The settings as a checkpoint would give them back, so that the two can be compared."""
+
+    def from_array(value: object) -> Json:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"config must hold JSON values, got {value!r}.")
+        return value.tolist()
+
+    return json.loads(json.dumps(config, allow_nan=False, default=from_array))
+
+
+def _check_parts(
+    is_trained: PyTree, optimizer: object, embedding: object, metrics: object, warm_start: object
+) -> None:
     check_optimizer(optimizer)
     if not isinstance(embedding, Embedding | None):
         raise TypeError(f"embedding must be an oarlock.Embedding, got {type(embedding).__name__}.")
+    if not isinstance(warm_start, WarmStart | None):
+        raise TypeError(f"warm_start is a WarmStart(source), got {type(warm_start).__name__}.")
     if metrics is not None and not callable(metrics):
         raise TypeError(
             "metrics must make a new object for each evaluation. Pass the class itself."
         )
-    if embedding is None and not any(jax.tree.leaves(mask)):
+    if embedding is None and not any(jax.tree.leaves(is_trained)):
         raise ValueError("params has no floating-point array to train. Python numbers stay fixed.")
 
 
 def _mesh_for(mesh: Mesh | None, embedding: Embedding | None) -> Mesh:
+    """The mesh to train on. With an embedding it has to be the embedding's."""
     if embedding is None:
         return automatic(mesh)
-    own = embedding.mesh or Mesh([first_device()], "replica")
-    if own != automatic(own):
+    table_mesh = embedding.mesh or Mesh([first_device()], "replica")
+    if table_mesh != automatic(table_mesh):
         raise ValueError(
             "A trainer leaves sharding to the compiler, but the embedding's mesh has explicit "
             "axes, as jax.make_mesh gives. Make it with jax.sharding.Mesh(devices, names)."
         )
-    if (mesh is not None and mesh != own) or (jax.process_count() > 1 and not own.is_multi_process):
+    lacks_processes = jax.process_count() > 1 and not table_mesh.is_multi_process
+    if lacks_processes or (mesh is not None and mesh != table_mesh):
         raise ValueError("Give the Embedding the mesh to train on, with every process's devices.")
-    return own
+    return table_mesh

@@ -1,4 +1,4 @@
-"""Writes arrays past the page cache.
+"""Writes arrays to a local disk, past the page cache.
 
 Copying into that cache is most of the processor time that a save takes from training, and it pushes
 the user's data out.
@@ -7,51 +7,39 @@ the user's data out.
 import contextlib
 import fcntl
 import os
-import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_PAGE = 4096
+from oarlock._base.types import HostArray
+
+_PAGE_BYTES = 4096
 
 
-def aligned_like(values: NDArray[Any]) -> NDArray[Any]:
-    """An empty array that a disk can read from directly."""
-    memory = np.empty(values.nbytes + _PAGE, np.uint8)
-    start = -memory.ctypes.data % _PAGE
+def aligned_like(values: HostArray) -> HostArray:
+    """An empty array like `values` that starts on a page, so that a disk can read it directly."""
+    memory = np.empty(values.nbytes + _PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _PAGE_BYTES
     return memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
 
 
-def as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
+def as_bytes(values: HostArray) -> NDArray[np.uint8]:
+    """An array's bytes in row-major order, without a copy if it is contiguous."""
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
-def write_durably(path: Path, values: NDArray[Any]) -> None:
-    data, done = as_bytes(values), 0
+def write_durably(path: Path, data: NDArray[np.uint8]) -> None:
+    """Write a file, and wait until its contents are on the disk."""
+    written = 0
     with path.open("wb", buffering=0) as file:
         # Only whole, aligned pages can go directly, and only on some file systems. Whatever is
         # left goes the usual way, which also raises any real error again.
         with contextlib.suppress(OSError):
             fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
-            done = os.pwrite(file.fileno(), data[: len(data) // _PAGE * _PAGE].data, 0)
+            whole_pages = data[: len(data) // _PAGE_BYTES * _PAGE_BYTES]
+            written = os.pwrite(file.fileno(), whole_pages.data, 0)
         fcntl.fcntl(file, fcntl.F_SETFL, 0)
-        while done < len(data):
-            done += os.pwrite(file.fileno(), data[done:].data, done)
+        while written < len(data):
+            written += os.pwrite(file.fileno(), data[written:].data, written)
         os.fsync(file)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def tensorstore_errno(error: BaseException) -> int | None:
-    """The system's error number, which TensorStore gives only in its message."""
-    found = re.search(r"os_error_code='(\d+)'", str(error))
-    return int(found[1]) if found else None

@@ -1,30 +1,29 @@
-"""One checkpoint on disk: named arrays in checksummed pieces, and a manifest that lists them."""
+"""One checkpoint's files: a file of raw bytes for each piece, and the manifest that lists them."""
 
-import contextlib
-import errno
+import concurrent.futures
 import json
-import os
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import google_crc32c
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from oarlock._base import remote
+from oarlock._base import remote, sealed
 from oarlock._base.checks import check_format_version
-from oarlock._base.files import naming, replacing
+from oarlock._base.files import naming, replacing, sync
+from oarlock._base.types import HostArray, JsonObject
 from oarlock.runtime import heartbeat
-from oarlock.storage.checkpoints._disk import as_bytes, tensorstore_errno
+from oarlock.storage.checkpoints import _version_1
+from oarlock.storage.checkpoints._disk import as_bytes, write_durably
 from oarlock.storage.regions import Index, Named, overlap
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_READ_BYTES = 2**27
+#: So many pieces are read or written at once, which also bounds the memory for them.
+_FILES_AT_ONCE = 4
 
 
 class DamagedError(ValueError):
@@ -32,67 +31,113 @@ class DamagedError(ValueError):
 
 
 class Piece(NamedTuple):
+    """The values of `array[where]`."""
+
     array: Named
     where: Index
-    values: NDArray[Any]
+    values: HostArray
 
 
-def write_pieces(folder: str | Path, process: int, pieces: Sequence[Piece]) -> list[dict[str, Any]]:
-    """Returns their entries for the manifest."""
-    from oarlock.storage.checkpoints import _orbax
+class PieceEntry(TypedDict):
+    """What the manifest says of a piece."""
 
-    if pieces:
-        with remote.uploading(part_of(folder, process)) as part:
-            _orbax.save(part, {str(i): p.values for i, p in enumerate(pieces)})
-    return [
-        {"array": array.name, "index": [(r.start, r.stop, r.step) for r in index]}
-        | {"process": process, "key": str(i), "crc32c": _checksum(values)}
-        for i, (array, index, values) in enumerate(pieces)
-    ]
+    array: str
+    #: The start, stop and step along each axis.
+    index: list[tuple[int, int, int]]
+    #: Its path within the checkpoint.
+    file: str
+    crc32c: int
+
+
+def write_pieces(
+    folder: remote.Location, process: int, pieces: Sequence[Piece]
+) -> list[PieceEntry]:
+    """Write one process's pieces into a checkpoint's folder, and return their entries."""
+    is_local = not remote.is_remote(folder)
+
+    def write(number: int, piece: Piece) -> PieceEntry:
+        data = as_bytes(piece.values)
+        checksum = int(google_crc32c.value(data))
+        # With its checksum in its name, a piece cannot be overwritten with other values, as by
+        # a run that was frozen while another took over its folder.
+        file = f"process-{process}/{number}-{checksum:08x}"
+        if is_local:
+            path = Path(folder, file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_durably(path, data)
+        else:
+            remote.write(remote.join(folder, file), data.tobytes())
+        heartbeat.busy()
+        index = [(axis.start, axis.stop, axis.step) for axis in piece.where]
+        return PieceEntry(array=piece.array.name, index=index, file=file, crc32c=checksum)
+
+    with concurrent.futures.ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        entries = list(pool.map(write, range(len(pieces)), pieces))
+    if entries and is_local:
+        sync(Path(folder, entries[0]["file"]).parent)
+    return entries
 
 
 def write_manifest(
-    folder: str | Path, arrays: Iterable[Named], pieces: list[dict[str, Any]], notes: dict[str, Any]
+    folder: remote.Location,
+    arrays: Iterable[Named],
+    pieces: list[PieceEntry],
+    notes: JsonObject,
+    *,
+    replace: bool = False,
 ) -> None:
-    described = {a.name: {"shape": a.shape, "dtype": a.dtype.name} for a in arrays}
+    """Write the file that makes a folder of pieces a checkpoint.
+
+    Args:
+        folder: The checkpoint's.
+        arrays: All stored arrays.
+        pieces: The entries of all processes' pieces.
+        notes: Whatever else the trainer stores.
+        replace: Whether an object store may have a manifest there already.
+    """
+    described = {array.name: {"shape": array.shape, "dtype": array.dtype.name} for array in arrays}
     contents = {"format_version": FORMAT_VERSION, "arrays": described, "pieces": pieces} | notes
-    text = json.dumps(contents)
-    with (
-        remote.uploading(remote.join(folder, MANIFEST)) as path,
-        replacing(path) as partial,
-        partial.open("w") as file,
-    ):
-        file.write(json.dumps({"crc32": zlib.crc32(text.encode()), "contents": contents}))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def part_of(folder: str | Path, process: int) -> str | Path:
-    return remote.join(folder, f"process-{process}")
+    data = json.dumps({"crc32": sealed.checksum(contents), "contents": contents}).encode()
+    file = remote.join(folder, MANIFEST)
+    if not remote.is_remote(file):
+        with replacing(Path(file)) as partial:
+            partial.write_bytes(data)
+            sync(partial)
+    elif replace:
+        remote.write(file, data)
+    else:
+        remote.create(file, data)
 
 
 class Checkpoint:
-    """One whose manifest has been read and checked."""
+    """A checkpoint whose manifest has been read and checked. Pieces are checked as they are read.
+
+    Attributes:
+        path: Its folder, which may be a URL.
+        arrays: The stored arrays by name, without their values.
+        pieces: The manifest's entry for each piece.
+        notes: What the trainer stored besides arrays.
+
+    Raises:
+        DamagedError: The manifest is missing or changed.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = path
-        try:
-            manifest = json.loads(remote.read(remote.join(path, MANIFEST)))
-            contents = manifest["contents"]
-            if zlib.crc32(json.dumps(contents).encode()) != manifest["crc32"]:
-                raise ValueError
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise self._damaged(f"{MANIFEST} is missing, cut off or changed") from None
-        check_format_version(path, contents.pop("format_version"), FORMAT_VERSION)
+        contents = self._read_manifest()
+        version = contents.pop("format_version")
+        check_format_version(path, version, FORMAT_VERSION)
+        if version == 1:
+            contents = _version_1.upgraded(contents)
         self.arrays = {
             name: Named(name, tuple(array["shape"]), jnp.dtype(array["dtype"]))
             for name, array in contents.pop("arrays").items()
         }
-        self.pieces: list[dict[str, Any]] = contents.pop("pieces")
-        #: What the trainer stored besides arrays.
-        self.notes: dict[str, Any] = contents
+        self.pieces: list[PieceEntry] = contents.pop("pieces")
+        self.notes: JsonObject = contents
 
-    def read(self, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    def read(self, names: Iterable[str]) -> dict[str, HostArray]:
+        """These arrays, whole."""
         arrays = [self.arrays[name] for name in names]
         targets = [
             Piece(array, array.whole, np.empty(array.shape, array.dtype)) for array in arrays
@@ -101,98 +146,58 @@ class Checkpoint:
         return {target.array.name: target.values for target in targets}
 
     def read_into(self, targets: Iterable[Piece]) -> None:
-        """Fill in their values, reading only the pieces that they overlap, and each once."""
-        by_name = defaultdict(list)
+        """Fill in the targets' values. Only the pieces that they overlap are read, each once."""
+        targets_by_array = defaultdict(list)
         for target in targets:
-            by_name[target.array.name].append(target)
-        wanted = []
-        for piece in self.pieces:
-            found = [(t, overlap(_index(piece), t.where)) for t in by_name[piece["array"]]]
-            if uses := [(target.values, *slices) for target, slices in found if slices]:
-                wanted.append((piece, uses))
-        loaded = self._load([piece for piece, _ in wanted])
-        for (_, uses), values in zip(wanted, loaded, strict=True):
-            for out, theirs, ours in uses:
-                out[ours] = values[theirs]
+            targets_by_array[target.array.name].append(target)
 
-    def _load(self, pieces: list[dict[str, Any]]) -> Iterator[NDArray[Any]]:
-        for group in self._groups(pieces):
-            loaded = self._load_part(group[0]["process"], {piece["key"] for piece in group})
-            for piece in group:
-                values, array = loaded[piece["key"]], self.arrays[piece["array"]]
-                if not (
-                    isinstance(values, np.ndarray)
-                    and values.dtype == array.dtype
-                    and values.shape == tuple(map(len, _index(piece)))
-                    and _checksum(values) == piece["crc32c"]
-                ):
-                    raise self._damaged(f"{array.name!r} does not match its checksum")
-                yield values
-            heartbeat.busy()
+        def copy_to_targets(entry: PieceEntry) -> None:
+            values = None
+            for target in targets_by_array[entry["array"]]:
+                shared = overlap(_index_of(entry), target.where)
+                if shared is None:
+                    continue
+                if values is None:
+                    values = self._read_piece(entry)
+                in_piece, in_target = shared
+                target.values[in_target] = values[in_piece]
 
-    def _load_part(self, process: int, keys: set[str]) -> dict[str, NDArray[Any]]:
-        from oarlock.storage.checkpoints import _orbax
+        wanted = [entry for entry in self.pieces if entry["array"] in targets_by_array]
+        with concurrent.futures.ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            list(pool.map(copy_to_targets, wanted))
 
-        def is_needed(name: str) -> bool:
-            return "/" not in name or name.partition("/")[0] in keys
+    def _read_manifest(self) -> JsonObject:
+        try:
+            manifest = json.loads(self._read_file(MANIFEST))
+            if sealed.checksum(manifest["contents"]) == manifest["crc32"]:
+                return manifest["contents"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            pass
+        raise self._damaged(f"{MANIFEST} is missing, cut off or changed")
 
-        # A store that is out of reach is no damage, and must not send the run back a step.
-        with (
-            contextlib.suppress(FileNotFoundError),
-            remote.fetched(part_of(self.path, process), is_needed) as folder,
-        ):
-            with contextlib.suppress(Exception):  # Orbax raises this very class, among others.
-                return _orbax.load(folder, keys)
-            # Its errors do not tell damage from a failing disk, but the system's own do.
-            _read_through(folder, is_needed)
-            try:
-                return _orbax.load(folder, keys)
-            except (MemoryError, PermissionError):
-                raise
-            except Exception as error:
-                _raise_if_from_the_system(error, folder)
-                raise self._damaged(f"a file in {folder.name} is missing or unreadable") from error
-        raise self._damaged(f"process-{process} is missing")
+    def _read_piece(self, entry: PieceEntry) -> HostArray:
+        array = self.arrays[entry["array"]]
+        try:
+            data = self._read_file(entry["file"])
+        except FileNotFoundError:
+            raise self._damaged(f"{entry['file']} is missing") from None
+        if google_crc32c.value(data) != entry["crc32c"]:
+            raise self._damaged(f"{array.name!r} does not match its checksum")
+        heartbeat.busy()
+        return np.frombuffer(data, array.dtype).reshape([len(axis) for axis in _index_of(entry)])
 
-    def _groups(self, pieces: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-        """Runs of one process's pieces, small enough to hold at once."""
-        group: list[dict[str, Any]] = []
-        size = 0
-        for piece in pieces:
-            if group and (size >= _READ_BYTES or piece["process"] != group[0]["process"]):
-                yield group
-                group, size = [], 0
-            group.append(piece)
-            itemsize = self.arrays[piece["array"]].dtype.itemsize
-            size += itemsize * int(np.prod(list(map(len, _index(piece)))))
-        if group:
-            yield group
+    def _read_file(self, name: str) -> bytes:
+        """A failing disk or store is no damage: it gets a second try, and then its own error."""
+        file = remote.join(self.path, name)
+        try:
+            return remote.read(file)
+        except OSError:
+            with naming(file):
+                return remote.read(file)
 
     def _damaged(self, cause: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.path} is damaged: {cause}.")
 
 
-def _read_through(folder: Path, is_needed: Callable[[str], bool]) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file() and is_needed(path.relative_to(folder).as_posix()):
-            with naming(path), path.open("rb") as file:
-                while file.read(_READ_BYTES // 16):
-                    heartbeat.busy()
-
-
-def _raise_if_from_the_system(error: BaseException, folder: Path) -> None:
-    """Raises the system's error behind `error`, unless it says that a file is missing."""
-    cause: BaseException | None = error
-    while cause is not None:
-        number = tensorstore_errno(cause) or getattr(cause, "errno", None)
-        if number not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
-            raise OSError(number, os.strerror(number or 0), str(folder)) from error
-        cause = cause.__cause__
-
-
-def _index(piece: dict[str, Any]) -> Index:
-    return tuple(range(*bounds) for bounds in piece["index"])
-
-
-def _checksum(values: NDArray[Any]) -> int:
-    return int(google_crc32c.value(as_bytes(values)))
+def _index_of(entry: PieceEntry) -> Index:
+    return tuple(range(*bounds) for bounds in entry["index"])

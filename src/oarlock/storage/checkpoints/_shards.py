@@ -1,39 +1,48 @@
-"""Moves a state between its devices and a checkpoint's pieces."""
+"""Moves a state between the shards on its devices and the pieces of a checkpoint.
+
+A state is given here as its *layout*: a `Sharded` for each of its device arrays, in order.
+"""
 
 import concurrent.futures
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from oarlock._base.types import Device, HostArray
 from oarlock.storage.checkpoints._disk import aligned_like
 from oarlock.storage.checkpoints._format import Checkpoint, Piece
-from oarlock.storage.regions import Named, Region, Sharded
+from oarlock.storage.regions import Named, Region, Sharded, Slices
 
+#: A larger region is cut into several pieces, so that no reader has to hold much at once.
 _PIECE_BYTES = 2**25
+_WAY_OUT = "Undo the change, or start a new folder with a WarmStart from this one."
 
 
 def named_arrays(layout: Sequence[Sharded]) -> dict[str, Named]:
-    first_shards = (leaf.regions((slice(None),) * len(leaf.shape)) for leaf in layout)
-    return {region.array.name: region.array for regions in first_shards for region in regions}
+    """The arrays that a checkpoint of this state has, by name."""
+    arrays = {}
+    for sharded in layout:
+        # Every shard lists every stored array, if need be with an empty region.
+        for region in sharded.regions((slice(None),) * len(sharded.shape)):
+            arrays[region.array.name] = region.array
+    return arrays
 
 
 class Snapshots:
-    """Makes host copies of what this process has to write, each in place of the one before."""
+    """Makes host copies of what this process has to write. Each replaces the one before."""
 
     def __init__(self, layout: Sequence[Sharded]) -> None:
         self._layout = layout
-        #: Kept, because touching new memory takes several times as long as the copy.
-        self._buffers: dict[int, NDArray[Any]] = {}
+        #: By piece. They are kept, as touching new memory takes several times as long as the copy.
+        self._buffers: dict[int, HostArray] = {}
 
-    def take(self, leaves: Sequence[jax.Array]) -> list[Piece]:
-        """Training may go on once this returns."""
+    def take(self, arrays: Sequence[jax.Array]) -> list[Piece]:
+        """This process's pieces of the state. Training may go on once this returns."""
         shards = [
             (sharded, shard)
-            for sharded, leaf in zip(self._layout, leaves, strict=True)
-            for shard in leaf.addressable_shards
+            for sharded, array in zip(self._layout, arrays, strict=True)
+            for shard in array.addressable_shards
             if shard.replica_id == 0
         ]
         for _, shard in shards:
@@ -41,79 +50,104 @@ class Snapshots:
         pieces: list[Piece] = []
         for sharded, shard in shards:
             values = np.asarray(shard.data)
-            regions = [region for region in sharded.regions(shard.index) if not region.is_copy]
-            pieces += [piece for region in regions for piece in _cut(region, region.view(values))]
+            for region in sharded.regions(shard.index):
+                if not region.is_copy:
+                    pieces += _cut_into_pieces(region, region.view(values))
         if all(shard.device.platform != "cpu" for _, shard in shards):
             return pieces
-        # These are views of the state itself.
+        # On a CPU the pieces are views of the state itself, which the next step overwrites.
         with concurrent.futures.ThreadPoolExecutor() as pool:
             return list(pool.map(self._copy, range(len(pieces)), pieces))
 
-    def _copy(self, position: int, piece: Piece) -> Piece:
-        if position not in self._buffers:
-            self._buffers[position] = aligned_like(piece.values)
-        np.copyto(self._buffers[position], piece.values)
-        return piece._replace(values=self._buffers[position])
+    def _copy(self, number: int, piece: Piece) -> Piece:
+        if number not in self._buffers:
+            self._buffers[number] = aligned_like(piece.values)
+        np.copyto(self._buffers[number], piece.values)
+        return piece._replace(values=self._buffers[number])
 
 
 def restore(layout: Sequence[Sharded], checkpoint: Checkpoint) -> Iterator[jax.Array]:
-    """Reads and checks everything at once, and then makes each array when it is asked for."""
-    _check_fits(named_arrays(layout), checkpoint)
-    buffers: list[dict[Any, NDArray[Any]]] = []
-    targets, twins = [], []
-    for sharded in layout:
-        by_slices: dict[str, NDArray[Any]] = {}
-        buffers.append({})
-        for device, slices in sharded.sharding.addressable_devices_indices_map(
-            sharded.shape
-        ).items():
-            assert slices is not None
-            if repr(slices) not in by_slices:
-                shape = sharded.sharding.shard_shape(sharded.shape)
-                by_slices[repr(slices)] = buffer = np.full(shape, sharded.padding, sharded.dtype)
-                regions = sharded.regions(slices)
-                own = [Piece(r.array, r.where, r.view(buffer)) for r in regions]
-                if not any(region.local for region in regions):
-                    # Several names for one value, as tables that share a clock have.
-                    own[1:] = [twin._replace(values=twin.values.copy()) for twin in own[1:]]
-                    twins += [(own[0], twin) for twin in own[1:]]
-                targets += own
-            buffers[-1][device] = by_slices[repr(slices)]
-    checkpoint.read_into(targets)
-    for first, twin in twins:
-        if not np.array_equal(first.values, twin.values):
+    """The state's device arrays, in order.
+
+    Everything is read and checked before this returns, but an array goes to its devices only when
+    it is asked for. So the caller can let go of its old state in between.
+
+    Raises:
+        ValueError: The checkpoint has other arrays than the layout, or is damaged.
+    """
+    _check_same_arrays(named_arrays(layout), checkpoint)
+    buffers = _ShardBuffers()
+    shards_by_array = [buffers.allocate(sharded) for sharded in layout]
+    checkpoint.read_into(buffers.targets)
+    for first, other in buffers.must_agree:
+        if not np.array_equal(first.values, other.values):
             raise ValueError(
                 f"{checkpoint.path} has other values for {first.array.name!r} and "
-                f"{twin.array.name!r}, whose tables now share an optimizer. {_WAY_OUT}"
+                f"{other.array.name!r}, whose tables now share an optimizer. {_WAY_OUT}"
             )
-    return map(_assemble, layout, buffers)
+    return map(_put_on_devices, layout, shards_by_array)
 
 
-_WAY_OUT = "Undo the change, or start a new folder with a WarmStart from this one."
+class _ShardBuffers:
+    """Allocates host memory for this process's shards, and lists what has to be read into it."""
+
+    def __init__(self) -> None:
+        self.targets: list[Piece] = []
+        #: Pairs of stored arrays that become one device array, such as two tables' clocks.
+        self.must_agree: list[tuple[Piece, Piece]] = []
+
+    def allocate(self, sharded: Sharded) -> dict[Device, HostArray]:
+        """A buffer for each local device. Devices that hold the same shard share one."""
+        by_device = {}
+        by_shard: dict[str, HostArray] = {}
+        slices_by_device = sharded.sharding.addressable_devices_indices_map(sharded.shape)
+        for device, slices in slices_by_device.items():
+            assert slices is not None
+            # Slices cannot be hashed before Python 3.12.
+            key = repr(slices)
+            if key not in by_shard:
+                by_shard[key] = self._allocate_shard(sharded, slices)
+            by_device[device] = by_shard[key]
+        return by_device
+
+    def _allocate_shard(self, sharded: Sharded, slices: Slices) -> HostArray:
+        shape = sharded.sharding.shard_shape(sharded.shape)
+        buffer = np.full(shape, sharded.padding, sharded.dtype)
+        regions = sharded.regions(slices)
+        targets = [Piece(region.array, region.where, region.view(buffer)) for region in regions]
+        if not any(region.local for region in regions):
+            # Each region fills the whole shard, so all but the first are read only to compare.
+            targets[1:] = [other._replace(values=other.values.copy()) for other in targets[1:]]
+            self.must_agree += [(targets[0], other) for other in targets[1:]]
+        self.targets += targets
+        return buffer
 
 
-def _assemble(sharded: Sharded, buffers: dict[Any, NDArray[Any]]) -> jax.Array:
+def _put_on_devices(sharded: Sharded, buffers: dict[Device, HostArray]) -> jax.Array:
     # Each buffer is let go as soon as its device has a copy.
     shards = [sharded.put(buffers.pop(device), device) for device in list(buffers)]
     return jax.make_array_from_single_device_arrays(sharded.shape, sharded.sharding, shards)
 
 
-def _check_fits(arrays: dict[str, Named], checkpoint: Checkpoint) -> None:
+def _check_same_arrays(arrays: dict[str, Named], checkpoint: Checkpoint) -> None:
     def describe(array: Named | None) -> str:
         return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
 
     for name in {**arrays, **checkpoint.arrays}:
-        if (saved := checkpoint.arrays.get(name)) != (now := arrays.get(name)):
+        saved = checkpoint.arrays.get(name)
+        wanted = arrays.get(name)
+        if saved != wanted:
             raise ValueError(
-                f"{name!r} is {describe(saved)} in {checkpoint.path}, but {describe(now)} now. "
+                f"{name!r} is {describe(saved)} in {checkpoint.path}, but {describe(wanted)} now. "
                 + _WAY_OUT
             )
 
 
-def _cut(region: Region, values: NDArray[Any]) -> Iterator[Piece]:
+def _cut_into_pieces(region: Region, values: HostArray) -> Iterator[Piece]:
     if not values.ndim:
         yield Piece(region.array, (), values)
     elif values.size:
-        rows = max(1, _PIECE_BYTES // values[:1].nbytes)
-        for own in (slice(start, start + rows) for start in range(0, len(values), rows)):
-            yield Piece(region.array, (region.where[0][own], *region.where[1:]), values[own])
+        rows_per_piece = max(1, _PIECE_BYTES // values[:1].nbytes)
+        for start in range(0, len(values), rows_per_piece):
+            rows = slice(start, start + rows_per_piece)
+            yield Piece(region.array, (region.where[0][rows], *region.where[1:]), values[rows])

@@ -1,5 +1,11 @@
-"""An export's folder: a description, the weights, and the dense part as StableHLO."""
+"""An export's folder: a description, the weights, and the dense part as StableHLO.
 
-from oarlock.storage.exports._format import DESCRIPTION, Export, Rows, check_unused, lowered, write
+docs/serving.md describes the format.
+"""
+
+from oarlock.storage.exports._files import DESCRIPTION
+from oarlock.storage.exports._reading import Export
+from oarlock.storage.exports._rows import Rows
+from oarlock.storage.exports._writing import check_unused, lowered, write
 
 __all__ = ["DESCRIPTION", "Export", "Rows", "check_unused", "lowered", "write"]

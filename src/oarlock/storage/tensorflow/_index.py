@@ -7,7 +7,8 @@ import google_crc32c
 
 from oarlock._base.protos import masked
 
-_MAGIC, _FOOTER_BYTES = (0xDB4775248B80FB57).to_bytes(8, "little"), 48
+_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_FOOTER_BYTES = 48
 
 
 def entries(data: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -15,16 +16,20 @@ def entries(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     if not data.endswith(_MAGIC):
         raise ValueError("it is cut off, or no checkpoint's index")
     footer = io.BytesIO(data[-_FOOTER_BYTES:])
-    # The first block that it names is for filters, and has none.
-    varint(footer), varint(footer)
-    for _, place in _block(data, footer):
-        yield from _block(data, io.BytesIO(place))
+    # The footer first gives the offset and size of a block for filters, which is empty.
+    varint(footer)
+    varint(footer)
+    # The next block lists the blocks that have the data.
+    for _, handle in _block(data, footer):
+        yield from _block(data, io.BytesIO(handle))
 
 
 def varint(stream: io.BytesIO) -> int:
+    """Read an integer that has seven bits in each byte, with the high bit set if more follow."""
     value = 0
     for shift in range(0, 63, 7):
-        if not (byte := stream.read(1)):
+        byte = stream.read(1)
+        if not byte:
             break
         value |= (byte[0] & 0x7F) << shift
         if byte[0] < 0x80:
@@ -32,9 +37,10 @@ def varint(stream: io.BytesIO) -> int:
     raise ValueError("it is damaged")
 
 
-def _block(data: bytes, place: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
-    start = varint(place)
-    end = start + varint(place)
+def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    """The keys and values of the block whose offset and size come next in `handle`."""
+    start = varint(handle)
+    end = start + varint(handle)
     # A byte for the kind of compression follows the block, and then a checksum of both.
     if masked(google_crc32c.value(data[start : end + 1])) != _integer(data[end + 1 : end + 5]):
         raise ValueError("it fails its checksum")
@@ -42,10 +48,12 @@ def _block(data: bytes, place: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
         raise ValueError("it is compressed, which TensorFlow has not done since 1.1")
     # The block ends with positions for a binary search, and their number.
     size = end - start - 4 * (1 + _integer(data[end - 4 : end]))
-    stream, key = io.BytesIO(data[start:end]), b""
+    stream = io.BytesIO(data[start:end])
+    key = b""
     while stream.tell() < size:
-        shared, own, value_size = varint(stream), varint(stream), varint(stream)
-        key = key[:shared] + stream.read(own)
+        # A key is stored as the length of the start that it shares with the last, and the rest.
+        shared_size, rest_size, value_size = varint(stream), varint(stream), varint(stream)
+        key = key[:shared_size] + stream.read(rest_size)
         yield key, stream.read(value_size)
 
 

@@ -1,4 +1,4 @@
-"""From what a user names to the start that a checkpoint's file names share."""
+"""Finds a checkpoint's prefix, the start that its files' names share, from what a user names."""
 
 import os
 import re
@@ -13,11 +13,12 @@ _State = protos.messages({"State": "model_checkpoint_path 1 string"}).State
 
 
 def prefix_of(path: remote.Location) -> str:
+    """The prefix, given itself, one of its files, its folder, or a SavedModel."""
     path = os.fspath(path)
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-    for own in path, prefix, str(remote.join(path, "variables", "variables")):
-        if remote.exists(own + INDEX):
-            return own
+    for candidate in path, prefix, str(remote.join(path, "variables", "variables")):
+        if remote.exists(candidate + INDEX):
+            return candidate
     folder, name = os.path.split(path)
     if name in ("checkpoint", "saved_model.pb") and not remote.names(path):
         return prefix_of(folder or ".")
@@ -36,7 +37,7 @@ def prefix_of(path: remote.Location) -> str:
     if "checkpoint" in names:
         chosen = _latest(remote.join(path, "checkpoint"))
     else:
-        chosen = None if found[1:] else found[0]
+        chosen = found[0] if len(found) == 1 else None
     if chosen not in found:
         cause = f"lacks its latest checkpoint, {chosen!r}" if chosen else "does not name its latest"
         raise ValueError(f"{path} {cause}. Add one's name to the path. {suggest('', found)}")
@@ -44,6 +45,7 @@ def prefix_of(path: remote.Location) -> str:
 
 
 def _latest(file: remote.Location) -> str | None:
+    """The name of the latest checkpoint, as a folder's file "checkpoint" gives it."""
     try:
         state = text_format.Parse(remote.read(file), _State(), allow_unknown_field=True)
     except (text_format.ParseError, UnicodeDecodeError):

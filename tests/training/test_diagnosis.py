@@ -1,8 +1,6 @@
 """How the trainer uses the tracer to explain a step that is not finite."""
 
-import json
 import re
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from oarlock.training._diagnosis_batch import load_batch, save_batch
+from oarlock.training import load_batch
 from tests.training import models
 
 
@@ -55,10 +53,13 @@ def test_a_gradient_whose_square_overflows_and_a_bad_row_are_named(tmp_path, mon
     np.testing.assert_array_equal(loaded.lengths, batch["ids"]["history"].lengths)
 
     weights = np.ones((11, 5), np.float32)
-    weights[list(set(batch["ids"]["item"]) - set(loaded.values))] = np.nan
+    bad_id = batch["ids"]["item"][2]
+    weights[bad_id, 3] = np.nan
     tables = embedding.init(jax.random.key(0), weights={"t": weights})
-    trainer._state = trainer._state._replace(tables=tables)
-    with pytest.raises(FloatingPointError, match="features that read such a row: item\n"):
+    trainer._run.state = trainer._run.state._replace(tables=tables)
+    with pytest.raises(
+        FloatingPointError, match=f"not finite, in id {bad_id} of the table 't'\\. "
+    ):
         trainer.train([batch], epochs=1)
 
 
@@ -68,25 +69,3 @@ def test_parameters_that_the_optimizer_has_spoiled():
         FloatingPointError, match=r"(?s)params\['w'\] at index \[1\].*optimizer made"
     ):
         models.line(optax.adam(0.1, eps=0)).train([batch], epochs=2)
-
-
-class Pair(NamedTuple):
-    left: np.ndarray
-    right: None
-
-
-def test_the_saved_batch_keeps_its_types_and_has_a_version(tmp_path):
-    path, half = tmp_path / "batch.npz", np.ones(2, jnp.bfloat16)
-    save_batch(path, {3: (half, [half > 0]), "pair": Pair(half, None)})
-    loaded = load_batch(path)
-    jax.tree.map(
-        lambda a, b: np.testing.assert_array_equal(a, b, strict=True),
-        [loaded[3], loaded["pair"]],
-        [(half, [half > 0]), {"left": half, "right": None}],
-    )
-    np.savez(path, header=json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
-        load_batch(path)
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(ValueError, match="not a batch that a trainer has saved"):
-        load_batch(path)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop at the next step."""
+"""Turns SIGTERM and Ctrl-C into a request, which a loop can follow when it is ready to stop."""
 
 import contextlib
 import signal
@@ -8,10 +8,14 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """The signals that arrive meanwhile. A second Ctrl-C interrupts at once."""
+    """Give a list that collects the signals that arrive within the block.
+
+    A second Ctrl-C interrupts at once. Off the main thread, where Python allows no handlers, the
+    list stays empty.
+    """
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def collect(number: int, _: object) -> None:
         # SIGTERM may well come twice: from a scheduler, and from our supervisor.
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
@@ -19,7 +23,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, collect) for number in numbers}
     try:
         yield received
     finally:
@@ -28,5 +32,5 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 def exception_for(number: int) -> BaseException:
-    """What ends a program as the signal would have."""
+    """The exception that ends a program as the signal would have."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -12,7 +12,7 @@ import pytest
 
 import oarlock as ol
 from oarlock._base.files import replacing
-from oarlock.storage.exports import _format, _mapping
+from oarlock.storage.exports import _files, _mapping
 
 ROWS = 20_000
 EVERY_ID = {"ids": {"item": np.arange(ROWS)}}
@@ -100,7 +100,7 @@ def test_an_export_that_was_killed_blocks_nothing(folder, tmp_path):
     (folder / ".tmpAb12Cd").touch()
     with pytest.raises(ValueError, match="not an empty folder"):
         export(folder)
-    (folder / _format._UNFINISHED).touch()
+    (folder / _files.UNFINISHED).touch()
     assert sorted(os.listdir(export(folder))) == [
         "dense.stablehlo",
         "export.json",

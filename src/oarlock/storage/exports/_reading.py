@@ -1,0 +1,141 @@
+"""Opens an export, and refuses any part of it that is not as it was written."""
+
+import contextlib
+import functools
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import safetensors
+
+from oarlock._base import remote
+from oarlock._base.checks import check_format_version
+from oarlock._base.sealed import unsealed
+from oarlock._base.types import HostArray
+from oarlock.storage.exports._files import (
+    DESCRIPTION,
+    FORMAT_VERSION,
+    PROGRAM,
+    WEIGHTS,
+    scales_name,
+    weights_name,
+)
+from oarlock.storage.exports._mapping import MappedFile
+from oarlock.storage.exports._rows import Rows
+
+#: From this version on, every byte is under a checksum.
+_FIRST_SEALED_VERSION = 3
+#: From the names in a safetensors file to NumPy's.
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+}
+
+
+class _RefusedError(ValueError):
+    """An error whose message has the cause and the way out already."""
+
+
+class Export:
+    """An export on a local disk. Its tables are read as they are used.
+
+    Args:
+        path: The local folder.
+        name: What errors call it, which is its URL if it has been fetched.
+
+    Attributes:
+        description: The contents of export.json.
+
+    Raises:
+        ValueError: The folder is no export, is damaged, or is from a newer Oarlock.
+    """
+
+    def __init__(self, path: Path, name: remote.Location) -> None:
+        self.path = path
+        self._name = name
+        if not (path / DESCRIPTION).is_file():
+            raise ValueError(
+                f"{name} is no export: it has no {DESCRIPTION}. Make one with `oarlock export`."
+            )
+        with self.reading():
+            stored = json.loads((path / DESCRIPTION).read_bytes())
+            version = stored["format_version"]
+        check_format_version(name, version, FORMAT_VERSION)
+        with self.reading():
+            self.description = unsealed(stored, is_required=version >= _FIRST_SEALED_VERSION)
+            # The library checks the file's layout, but it can only copy arrays out of it.
+            with safetensors.safe_open(path / WEIGHTS, "numpy"):
+                checksums = self.description.get("weights")
+                damaged = functools.partial(_damaged, name)
+                self._file = MappedFile(path / WEIGHTS, checksums, damaged)
+            self._arrays = _arrays_in(self._file)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within this, a missing file, a missing key or a bad value is reported as damage."""
+        try:
+            yield
+        except _RefusedError:
+            raise
+        except (
+            FileNotFoundError,
+            LookupError,
+            TypeError,
+            ValueError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise _damaged(self._name, str(error).partition("\n")[0][:200]) from None
+
+    def table(self, name: str) -> Rows:
+        """A table's weights, which stay in the file."""
+        scales = self._arrays.get(scales_name(name))
+        return Rows(self._arrays[weights_name(name)], scales, self._file)
+
+    def params(self) -> dict[str, HostArray]:
+        """Checked copies of the dense part's arrays, by name."""
+        listed = self.description["params"]
+        params = {name: self._file.copy(self._arrays[name]) for name in listed}
+        # Versions 1 and 2 list each with a checksum of its own, and have none for the file.
+        if isinstance(listed, dict):
+            for name, checksum in listed.items():
+                if zlib.crc32(params[name].tobytes()) != checksum:
+                    raise ValueError(f"{name!r} does not match its checksum")
+        return params
+
+    def program(self) -> jax.export.Exported:
+        """The dense part's program. If this JAX is too new for it, the error names one to use."""
+        data = bytearray((self.path / PROGRAM).read_bytes())
+        if zlib.crc32(data) != self.description["program"]:
+            raise ValueError(f"{PROGRAM} does not match its checksum")
+        try:
+            program = jax.export.deserialize(data)
+            program.mlir_module()
+        # Several parsers take part, and each has errors of its own.
+        except Exception as error:
+            raise _RefusedError(
+                f"jax {jax.__version__} cannot read the program in {self._name}. Serve it with jax "
+                f"{self.description['jax']}, which wrote it, or export it again. Its weights are "
+                f"intact, and any safetensors reader opens {WEIGHTS}."
+            ) from error
+        return program
+
+
+def _damaged(name: remote.Location, cause: str) -> _RefusedError:
+    return _RefusedError(f"{name} is damaged ({cause}). Export it again.")
+
+
+def _arrays_in(file: MappedFile) -> dict[str, HostArray]:
+    """Views of a safetensors file's arrays. It has the header's size, the header, and the data."""
+    header_end = 8 + int.from_bytes(file.copy(file.data[:8]).tobytes(), "little")
+    header = json.loads(file.copy(file.data[8:header_end]).tobytes())
+    header.pop("__metadata__", None)
+    arrays = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        data = file.data[header_end + start : header_end + end]
+        arrays[name] = data.view(jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+    return arrays

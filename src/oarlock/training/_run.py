@@ -1,0 +1,148 @@
+"""A run: the state that lasts from one call of a trainer to the next, and what reads it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from oarlock._base.types import JsonObject, PyTree
+from oarlock.models.metrics import Metrics
+from oarlock.runtime import heartbeat
+from oarlock.runtime.messages import first_of, gather
+from oarlock.training._data import Data, arrays_of, of_epoch
+from oarlock.training._feed import DeviceBatch, Feeder
+from oarlock.training._model import PredictionFunction
+from oarlock.training._progress import Progress
+from oarlock.training._state import StateLayout, TrainState, first_not_finite
+from oarlock.training._steps import Steps
+from oarlock.training.folder import Folder
+
+
+class Evaluation(NamedTuple):
+    """The result of a pass over some data."""
+
+    #: "rows", the mean "loss", and the user's metrics, with None for one that is not finite.
+    metrics: JsonObject
+    #: Tells these rows from others, whatever their order and their division between processes.
+    checksum: int
+
+
+@dataclass(eq=False)
+class Run:
+    """All processes call its methods together."""
+
+    #: A step consumes it and puts the next in its place.
+    state: TrainState
+    layout: StateLayout
+    steps: Steps
+    feeder: Feeder
+    folder: Folder | None
+    make_metrics: Callable[[], Metrics] | None
+    progress: Progress = field(default_factory=Progress)
+
+    def evaluate(
+        self, data: Data, is_cut_off: Callable[[], bool] = lambda: False
+    ) -> Evaluation | None:
+        """Measure every row once. It gives None as soon as `is_cut_off()` between two batches."""
+        # One process measures, so that all take the same decisions on any mix of hardware.
+        is_measuring = jax.process_index() == 0
+        metrics = self.make_metrics() if self.make_metrics and is_measuring else None
+        rows = checksum = 0
+        loss_sum = 0.0
+        with self.feeder.prefetched(of_epoch(data, 0)) as batches:
+            for batch in batches:
+                if is_cut_off():
+                    return None
+                losses, outputs = self._losses_and_outputs(batch)
+                rows += len(losses)
+                loss_sum += float(losses.sum(dtype=np.float64))
+                if is_measuring or self.feeder.feed == "per_process":
+                    checksum += _sum_of_bits(batch.source)
+                if metrics is not None:
+                    _update(metrics, outputs)
+        if not rows:
+            raise ValueError("The data to evaluate has no batches.")
+
+        def results() -> JsonObject:
+            values = {"loss": loss_sum / rows, **(metrics.result() if metrics else {})}
+            return {name: _finite_or_none(value) for name, value in values.items()}
+
+        return Evaluation({"rows": rows} | first_of(results), sum(gather(checksum)) % 2**64)
+
+    def outputs(self, data: Data, min_rows: int) -> Iterator[PyTree]:
+        """The loss function's outputs in evaluation, for the real rows of each batch."""
+        # These barriers show a process that has given up, which the devices would wait for.
+        gather(None)
+        with self.feeder.prefetched(of_epoch(data, 0), min_rows) as batches:
+            for batch in batches:
+                gather(None)
+                yield self._losses_and_outputs(batch)[1]
+
+    def predict(self, function: PredictionFunction, data: Data) -> Iterator[PyTree]:
+        """The function's results for each batch that this process has given."""
+        with self.feeder.prefetched(of_epoch(data, 0)) as batches:
+            for batch in batches:
+                results, is_real = jax.device_get(self.steps.predict(function, self.state, batch))
+                heartbeat.advanced()
+                rows = np.flatnonzero(is_real)
+                if self.feeder.feed == "per_process":
+                    rows = np.intersect1d(rows, self.feeder.local_rows(len(is_real)))
+                if len(rows):
+                    yield rows_of(results, rows)
+
+    def check_finite(self) -> None:
+        """Refuse a dense state that is ruined. Tables are looked through only when saved."""
+        name = first_not_finite(self.state._replace(tables=None), self.layout.never_finite)
+        if name is not None:
+            raise FloatingPointError(
+                f"{name!r} is not finite at step {self.progress.step}. The optimizer made it so "
+                "from finite gradients: check its learning rate, also at step 0, and its epsilon."
+            )
+
+    def record(self, split: str, metrics: JsonObject) -> JsonObject:
+        """An evaluation's line for the logs. Epochs count from 1, and a begun one counts."""
+        progress = self.progress
+        epoch = progress.epoch + 1 if progress.batch else progress.epoch
+        return {"split": split, "step": progress.step, "epoch": epoch} | metrics
+
+    def log(self, record: JsonObject) -> None:
+        """Add a line to the folder's logs, if there is a folder."""
+        if self.folder is not None:
+            self.folder.log(record)
+
+    def _losses_and_outputs(self, batch: DeviceBatch) -> PyTree:
+        results, is_real = jax.device_get(self.steps.evaluate(self.state, batch))
+        heartbeat.advanced()
+        return rows_of(results, is_real)
+
+
+def rows_of(tree: PyTree, rows: PyTree) -> PyTree:
+    """Each array of the tree indexed with `rows`."""
+    return jax.tree.map(lambda array: array[rows], tree)
+
+
+def _update(metrics: Metrics, outputs: PyTree) -> None:
+    if outputs is None:
+        raise ValueError("For metrics, the loss function must return (losses, outputs).")
+    if isinstance(outputs, Mapping):
+        metrics.update(**outputs)
+    elif isinstance(outputs, tuple | list):
+        metrics.update(*outputs)
+    else:
+        metrics.update(outputs)
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _sum_of_bits(batch: PyTree) -> int:
+    """The sum of all elements read as unsigned integers, which no order of rows changes."""
+    total = 0
+    for array in arrays_of(batch):
+        total += int(array.view(f"u{min(array.itemsize, 8)}").sum(dtype=np.uint64))
+    return total
