@@ -10,13 +10,13 @@ import jax
 from oarlock._base.checks import check_integer, describe_error
 from oarlock._base.types import JsonObject
 from oarlock.profiler import sessions
-from oarlock.profiler.recording import BusyError, Recording, save
+from oarlock.profiler.capturing.recording import BusyError, Recording, save
 from oarlock.runtime.messages import first_of, gather
 from oarlock.training._hooks import AnyTrainer, Hook
 from oarlock.training.periods import NEVER
 
 if TYPE_CHECKING:
-    from oarlock.profiler.rpc import Server
+    from oarlock.profiler.capturing.rpc import Server
 
 
 class Profiling(Hook):
@@ -58,7 +58,7 @@ class Profiling(Hook):
         return max(self._due[0] - step, 1) if self._due else NEVER
 
     def _leave(self) -> None:
-        from oarlock.profiler.xplane import has_operations
+        from oarlock.profiler.formats.xplane import has_operations
 
         recording = self._recording
         if recording is None:
@@ -105,14 +105,14 @@ class ProfileServer(Hook):
     """
 
     def __init__(self, address: str | int) -> None:
-        from oarlock.profiler.rpc import split
+        from oarlock.profiler.capturing.rpc import parse_address
 
-        self._host, self._port = split(address, least_port=0)
+        self._host, self._port = parse_address(address, to_listen=True)
         self.address: str | None = None
         self._server: Server | None = None
 
     def begin(self, trainer: AnyTrainer) -> None:
-        from oarlock.profiler.server import start_server
+        from oarlock.profiler.capturing.server import start_server
 
         machine = socket.gethostname()
         earlier_on_machine = gather(machine)[: jax.process_index()].count(machine)
