@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from ours import embedding_for, inputs_for, step_for
 from workloads import Workload
 
-from oarlock.embedding.kernels import _lines
+from oarlock.embedding.kernels import row_access
 
 LIMIT = 0.1
 CASES = [
@@ -51,6 +51,6 @@ if __name__ == "__main__":
         init, step = temporaries(*case)
         print(*case, f"temporaries: init {init:.2f}x, step {step:.2f}x of the weights", flush=True)
         worst = max(worst, init, step)
-    _lines._PLATFORMS = ()
+    row_access.PACKING_PLATFORMS = ()
     print(f"Without packing, a step of dim 64: {temporaries('v5e:2x2', 64, 'float32')[1]:.2f}x")
     raise SystemExit(worst > LIMIT)

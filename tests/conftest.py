@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from oarlock.cli import main
-from oarlock.embedding.kernels import _library
+from oarlock.embedding.kernels.cpu import library as _library
 from oarlock.testing._backends import request_virtual_devices
 
 pytest_plugins = ["pytester", "tests.compiling", "tests.selection"]

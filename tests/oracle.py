@@ -27,11 +27,11 @@ def pooling_matrix(ids, rows, combiner):
     matrix, start = np.zeros((len(ids.lengths), rows)), 0
     valid = (values >= 0) & (values < rows)
     for bag, length in enumerate(ids.lengths):
-        own = np.arange(start, start + length)
-        w = weights[own]
+        entries = np.arange(start, start + length)
+        w = weights[entries]
         divisor = {"sum": 1, "mean": w.sum(), "sqrtn": np.sqrt((w**2).sum())}[combiner]
         if divisor:
-            np.add.at(matrix[bag], values[own[valid[own]]], w[valid[own]] / divisor)
+            np.add.at(matrix[bag], values[entries[valid[entries]]], w[valid[entries]] / divisor)
         start += length
     return matrix, np.isin(np.arange(rows), values)
 

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType
 
 import oarlock as ol
-from tests.embedding.helpers import SHARDINGS
+from tests.embedding.helpers import SHARDINGS, wide
 from tests.oracle import pooling_matrix
 
 SGD = ol.optim.SGD(0.1)
@@ -71,7 +71,7 @@ def test_on_one_device(backend, form):
     assert_norm(ol.Embedding(features_for(None)), form)
 
 
-@pytest.mark.parametrize("form", ["stacked", pytest.param("listed", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("form", ["stacked", wide("listed")])
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.skip_backends("cpu")
 def test_on_a_mesh_with_copies(mesh_of, sharding, form):

@@ -7,6 +7,7 @@ import pytest
 
 import oarlock as ol
 from oarlock.embedding._state import advance_clock
+from tests.embedding.helpers import wide
 from tests.oracle import DenseTable
 
 pytestmark = pytest.mark.skip_backends("cpu_multi")
@@ -28,7 +29,7 @@ def clock_after(steps, increment):
 
 
 @pytest.mark.parametrize("rule", [ol.optim.SGD, ol.optim.Adagrad, ol.optim.RowwiseAdagrad])
-@pytest.mark.parametrize(("rate", "start"), [(0.05, 0), (sawtooth, 0), (sawtooth, LATE)])
+@pytest.mark.parametrize(("rate", "start"), [wide(0.05, 0), (sawtooth, 0), (sawtooth, LATE)])
 def test_equals_the_dense_computation(kernels, rule, rate, start):
     rng, optimizer = np.random.default_rng(0), rule(rate, l2=0.01)
     embedding = ol.Embedding(ol.Feature(ol.Table("t", ROWS, DIM, optimizer)), kernels=kernels)

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
+from tests.embedding.helpers import wide
 from tests.oracle import OPTIMIZERS, DenseTable, pooling_matrix
 
 pytestmark = pytest.mark.skip_backends("cpu_multi")
 
-DIMS = (1, 3, 17, 129)
+DIMS = (1, wide(3), wide(17), 129)
 FEATURES = st.tuples(
     st.integers(0, 1),
     st.sampled_from(["single", "bags", "weighted"]),

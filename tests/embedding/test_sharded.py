@@ -1,4 +1,7 @@
-"""Tables on a mesh must do what they do on one device."""
+"""Tables on a mesh must do what they do on one device.
+
+A script in tests/runtime/test_launch.py imports every name from here, `Mesh` and `BATCH` too.
+"""
 
 import dataclasses
 import functools
@@ -8,9 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, Mesh  # noqa: F401
 
 import oarlock as ol
+from tests.embedding.helpers import (
+    BATCH,  # noqa: F401
+    SHARDINGS,
+    assert_same,
+    portable,
+    random_batches,
+    train,
+    wide,
+)
 from tests.oracle import OPTIMIZERS, bags
 
 pytestmark = [
@@ -18,9 +30,6 @@ pytestmark = [
     # The oracle is the same tables on one device.
     pytest.mark.filterwarnings("ignore:.*but the Embedding has no mesh"),
 ]
-
-SHARDINGS = ("replicated", "table", "rows", "columns")
-BATCH = 24
 
 
 def mixed_features(shardings, optimizer):
@@ -41,49 +50,11 @@ def mixed_features(shardings, optimizer):
     return features
 
 
-def random_ids(rng, feature):
-    if feature.on_invalid == "zero":
-        return rng.integers(-1, feature.table.rows + 1, BATCH)
-    lengths = rng.integers(0, 6, BATCH)
-    weights = rng.uniform(0.5, 2, lengths.sum()) if feature.combiner == "sqrtn" else None
-    return ol.Bags(rng.integers(0, feature.table.rows, lengths.sum()), lengths, weights)
-
-
-def random_batches(features, steps=10):
-    rng = np.random.default_rng(0)
-    return [jax.tree.map(functools.partial(random_ids, rng), features) for _ in range(steps)]
-
-
-def portable(embedding, state, features):
-    names = sorted({feature.table.name for feature in jax.tree.leaves(features)})
-    return {name: (embedding.weights(state, name), embedding.slots(state, name)) for name in names}
-
-
-def train(features, batches, gradient=lambda v: 0.1 * jnp.cos(v), fetch=lambda v: v, **options):
-    embedding = ol.Embedding(features, **options)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(state, ids):
-        vectors = embedding.lookup(state, ids)
-        return embedding.update(state, ids, jax.tree.map(gradient, vectors)), vectors
-
-    state, outputs = embedding.init(jax.random.key(0)), []
-    for batch in batches:
-        state, vectors = step(state, embedding.prepare(batch))
-        outputs.append(jax.device_get(fetch(vectors)))
-    return outputs, portable(embedding, state, features)
-
-
-def assert_same(actual, expected):
-    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5, strict=True)
-    jax.tree.map(close, *jax.device_get((actual, expected)))
-
-
 def assert_trains_like_one_device(features, batches, **options):
     assert_same(train(features, batches, **options), train(features, batches))
 
 
-@pytest.mark.parametrize("devices", [2, 3, 8])
+@pytest.mark.parametrize("devices", [wide(2), 3, wide(8)])
 def test_every_sharding_mixed(mesh_of, kernels, devices):
     features = mixed_features(SHARDINGS, OPTIMIZERS["adagrad-l2"])
     mesh = mesh_of(devices)
@@ -97,7 +68,7 @@ def test_rules_that_look_beyond_one_element(mesh_of, name):
 
 
 @pytest.mark.parametrize(
-    ("axis", "kind"), [("model", AxisType.Auto), ("data", AxisType.Explicit)], ids=str
+    ("axis", "kind"), [wide("model", AxisType.Auto), ("data", AxisType.Explicit)], ids=str
 )
 def test_one_axis_of_a_larger_mesh(mesh_of, axis, kind):
     features = mixed_features(SHARDINGS, OPTIMIZERS["rowwise"])
@@ -161,7 +132,7 @@ def test_a_mean_is_taken_over_all_shards(backend, mesh_of):
     backend.assert_close(vectors, np.array([[7 / 3], [0]]))
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", [wide("float32"), "bfloat16"])
 def test_state_moves_between_meshes_bit_for_bit(mesh_of, precision):
     def feature(sharding):
         return ol.Feature(
@@ -186,7 +157,7 @@ def test_state_moves_between_meshes_bit_for_bit(mesh_of, precision):
         )
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("kind", [AxisType.Auto, wide(AxisType.Explicit)], ids=str)
 def test_micro_batches_and_skipped_features(mesh_of, kind):
     features = mixed_features(("rows", "columns"), OPTIMIZERS["momentum"])
 

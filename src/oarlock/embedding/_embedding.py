@@ -1,49 +1,57 @@
-"""The user's handle on a set of tables."""
+"""`Embedding`, the user's handle on a set of tables.
+
+It checks what users pass, maps features to stacks, and leaves each stack's arrays to its engine.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
+from jax.typing import ArrayLike
 
-from oarlock import _compat
-from oarlock._base.checks import check_choice, check_integer, suggest
+from oarlock._base.checks import check_integer, suggest
 from oarlock._base.id_checks import integers, invalid_ids
-from oarlock.cost.devices import Hardware, resolve
+from oarlock._base.types import PyTree
+from oarlock._compat import is_traced
+from oarlock.cost.devices import Hardware
 from oarlock.cost.plans import Plan
 from oarlock.cost.traffic import Traffic
-from oarlock.embedding import _batches, _portable
+from oarlock.embedding import kernels as table_kernels
+from oarlock.embedding import planner
+from oarlock.embedding._building import GivenRows, GivenValues, build_storage, check_given
 from oarlock.embedding._engine import Engine
+from oarlock.embedding._feature_tree import FeatureTree
+from oarlock.embedding._gradients import GradientBatch, gradient_batches, segments_of
+from oarlock.embedding._local_engine import LocalEngine
+from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature, Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
-from oarlock.embedding._state import State, advance_clock, step_seed
-from oarlock.embedding.kernels import describe
-from oarlock.embedding.planner import _planning
-from oarlock.embedding.prepare import _prepare
-from oarlock.embedding.prepare._flatten import flatten
-from oarlock.embedding.prepare._ids import Ids
-from oarlock.embedding.prepare._nest import Nest
-from oarlock.embedding.sharded import Grid, ShardedEngine
-from oarlock.optim._base import next_step
+from oarlock.embedding._state import State, advance_clock
+from oarlock.embedding.prepare import Ids, check_feature_ids, prepare_batch
+from oarlock.embedding.sharded import ShardedEngine
+from oarlock.optim.tables import hyper_at, next_step
 from oarlock.runtime.joining import connect
 from oarlock.runtime.placing import from_local
 
 
 class Embedding:
-    """Looks features up in their tables, and updates the rows that a batch touched.
+    """Looks features up in their tables, and updates only the rows that a batch touched.
 
-    It holds no arrays: `init` makes the state, and the other methods take it.
+    It holds no arrays: `init` makes the state, and the other methods take it. A training step
+    calls `lookup`, differentiates the loss with respect to the vectors, and calls `update`.
 
     Args:
-        features: A dict, or any pytree, of `Feature`. Ids, vectors and gradients mirror it.
+        features: A `Feature`, or a dict or any other pytree of them. Ids, vectors and gradients
+            have the same structure.
         mesh: None for the default device. Otherwise batches are split over all of the mesh's
             devices, and tables as each one's `sharding` says.
         axis: The mesh axis that tables are split along; the other axes hold copies. It may be
@@ -53,45 +61,59 @@ class Embedding:
         traffic: What a step will do, for choosing where `sharding` is None, and for refusing at
             once a job that would not fit. Without it, the choice is for 4,096 examples a device
             and ids that follow Zipf's law.
+
+    Raises:
+        TypeError: If `features` holds anything but features, or `mesh` is no mesh.
+        ValueError: If two features or two different tables share a name, the kernels are not
+            available, or the job that `traffic` describes does not fit in memory.
+
+    Example:
+        >>> import functools
+        >>> import jax
+        >>> import oarlock as ol
+        >>> items = ol.Table("item", rows=3, dim=1, optimizer=ol.optim.SGD(0.25))
+        >>> embedding = ol.Embedding({"item": ol.Feature(items)})
+        >>> state = embedding.init(jax.random.key(0), weights={"item": [[1.0], [2.0], [4.0]]})
+        >>> @functools.partial(jax.jit, donate_argnums=0)
+        ... def step(state, ids):
+        ...     vectors = embedding.lookup(state, ids)
+        ...     grads = jax.grad(lambda vectors: (vectors["item"] ** 2).sum())(vectors)
+        ...     return embedding.update(state, ids, grads)
+        >>> state = step(state, embedding.prepare({"item": [0, 2]}))
+        >>> embedding.weights(state, "item").tolist()
+        [[0.5], [2.0], [2.0]]
     """
 
     def __init__(
         self,
-        features: Any,
+        features: PyTree,
         mesh: jax.sharding.Mesh | None = None,
         *,
         axis: str | None = None,
-        kernels: Literal["auto", "native", "xla"] = "auto",
+        kernels: str = "auto",
         traffic: Traffic | None = None,
     ) -> None:
-        self._nest = Nest(features)
-        self._features = dict(sorted(self._nest.features.items()))
+        self._feature_tree = FeatureTree(features)
+        self._features = dict(sorted(self._feature_tree.features.items()))
         if not self._features:
             raise ValueError("An Embedding needs at least one Feature.")
-        check_choice("kernels", kernels, ("auto", "native", "xla"))
-        available, reason = ("xla", "") if kernels == "xla" else describe("cpu")
-        native = available == "native"
-        if kernels == "native" and not native:
-            raise ValueError(f'kernels="native" is unavailable: {reason}.')
+        backends = table_kernels.select(kernels)
+        self._allows_native_kernels = kernels != "xla"
         self._tables = {table.name: table for table in distinct_tables(self._features)}
-        self._grid = None if mesh is None else Grid.over(mesh, axis)
-        self._is_native = kernels != "xla"
-        if self._grid is not None and self._grid.devices > 1:
-            shardings = _planning.choose(self._features, traffic, self._grid)
-            self._grid = dataclasses.replace(self._grid, shardings=shardings)
+
+        self._mesh = None if mesh is None else TableMesh.checked(mesh, axis)
+        if self._mesh is not None and self._mesh.num_devices > 1:
+            shardings = planner.choose_shardings(self._features, traffic, self._mesh)
+            self._mesh = dataclasses.replace(self._mesh, shardings=shardings)
         if traffic is not None:
-            _planning.check_fits(self._features, traffic, self._grid)
-        self._engines: list[Engine]
-        if self._grid is None or self._grid.devices == 1:
-            self._engines = [Engine(stack) for stack in stack_tables(self._tables.values(), native)]
-        else:
-            stacks = stack_tables(self._tables.values(), native, self._grid.strategy)
-            self._engines = [ShardedEngine(stack, self._grid) for stack in stacks]
-            connect(self._grid.mesh)
-        # Ids are rows of a stack, so they mean nothing to an Embedding that stacks differently.
-        layout = [engine.layout() for engine in self._engines]
-        self._layout = _digest(layout)
-        self._ids_layout = _digest((layout, [(k, f.table.name) for k, f in self._features.items()]))
+            planner.check_fits(self._features, traffic, self._mesh)
+        self._engines = _make_engines(self._tables.values(), backends, self._mesh)
+
+        # A state's arrays and a batch's rows mean nothing to an Embedding that stacks differently.
+        signatures = [engine.signature() for engine in self._engines]
+        tables_read = [(name, feature.table.name) for name, feature in self._features.items()]
+        self._state_layout = _digest(signatures)
+        self._ids_layout = _digest((signatures, tables_read))
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -106,12 +128,15 @@ class Embedding:
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
         """The mesh that it was given, or None for the default device."""
-        return None if self._grid is None else self._grid.mesh
+        return None if self._mesh is None else self._mesh.mesh
 
     @property
     def shardings(self) -> dict[str, str]:
-        """By table name, the sharding that it was given or that the planner chose."""
-        chosen = self._grid.shardings if self._grid else {}
+        """By table name, the sharding that it was given or that the planner chose.
+
+        On one device every table is "replicated".
+        """
+        chosen = {} if self._mesh is None else self._mesh.shardings
         return {name: chosen.get(name, "replicated") for name in self._tables}
 
     def plan(
@@ -122,215 +147,437 @@ class Embedding:
         devices: int = 1,
         memory_bytes: float | None = None,
     ) -> Plan:
-        """The quickest placement of these tables on any hardware, and what a step would cost.
+        """Finds the quickest placement of these tables on any hardware, and what a step costs.
 
-        It is the placement that an `Embedding` with this traffic would choose there. Given
-        `memory_bytes`, it is instead the quickest that keeps each device within that budget.
+        It allocates nothing, and needs none of that hardware.
+
+        Args:
+            traffic: What a step will do.
+            hardware: "local", a name such as "h100", the path of a TOML file, or a `Hardware`.
+            devices: How many devices there are in all.
+            memory_bytes: A budget for each device. With it, the plan is the quickest within the
+                budget. Without it, the plan is what an `Embedding` would choose there.
+
+        Returns:
+            The plan. If nothing fits, it is the one that needs the least memory, with remedies.
+
+        Raises:
+            ValueError: If the traffic names an unknown feature or table, the hardware is unknown,
+                or there are more devices than examples.
+
+        Example:
+            >>> import oarlock as ol
+            >>> users = ol.Table("user", 400_000_000, 128, ol.optim.Adagrad(0.1))
+            >>> embedding = ol.Embedding(ol.Feature(users))
+            >>> plan = embedding.plan(ol.cost.Traffic(batch_size=4096), hardware="a100", devices=4)
+            >>> plan.fits, plan.fewest_devices
+            (False, 6)
         """
-        site = resolve(hardware), [devices], memory_bytes
-        return _planning.plans(self._features, traffic, self._is_native, *site)[0]
+        (plan,) = planner.plans(
+            self._features, traffic, self._allows_native_kernels, hardware, [devices], memory_bytes
+        )
+        return plan
 
     def init(
         self,
         key: Array,
         *,
-        weights: Mapping[str, Any] | None = None,
-        slots: Mapping[str, Mapping[str, Any]] | None = None,
+        weights: Mapping[str, GivenRows] | None = None,
+        slots: Mapping[str, Mapping[str, GivenRows]] | None = None,
         step: int = 0,
     ) -> State:
-        """A new state. `weights` and `slots`, by table name, replace the first rows' values."""
-        weights, slots = _portable.by_name("weights", weights), _portable.by_name("slots", slots)
-        for name in (*weights, *slots):
+        """Makes a new state. It takes back what `weights` and `slots` give, on any mesh.
+
+        Args:
+            key: A JAX random key. A table's initial values depend on it and on the table's name,
+                but not on the other tables or on the sharding.
+            weights: By table name, [n, dim] values for its first n rows. Any others start afresh.
+            slots: By table name and then slot name, values for the first rows in the same way.
+            step: The number of updates so far, which schedules and Adam read.
+
+        Returns:
+            An opaque pytree of which only `step` may be read.
+
+        Raises:
+            TypeError: If `weights` or `slots` is not a dict.
+            ValueError: If a name is unknown, values do not fit their table, or the tables do not
+                fit in memory. The last is found before anything is allocated.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", rows=100, dim=2)))
+            >>> state = embedding.init(jax.random.key(0), weights={"item": [[1.0, 2.0]]}, step=7)
+            >>> embedding.weights(state, "item")[0].tolist(), int(state.step)
+            ([1.0, 2.0], 7)
+        """
+        given = GivenValues.of(weights, slots)
+        for name in (*given.weights, *given.slots):
             self._table(name)
         step = check_integer("step", np.asarray(step)[()], 0)
         for engine in self._engines:
-            _portable.check_given(engine.stack, weights, slots)
+            check_given(engine.stack, given)
         seed = jax.random.bits(key, (), jnp.uint32)
-        if not _compat.is_traced(seed):
+        # A traced call allocates nothing, and may be meant for other hardware.
+        if not is_traced(seed):
             self._check_fits()
-        if self._grid is None:
-            _say_if_not_sharded(self._tables.values())
-        first_device = self._grid and self._grid.mesh.local_devices[0]
-        with jax.default_device(first_device) if first_device else contextlib.nullcontext():
-            storages = [_portable.build(engine, key, weights, slots) for engine in self._engines]
-        small = (
-            [np.zeros(2, np.float32) if e.stack.kind.has_l2 else None for e in self._engines],
-            [np.zeros((), np.int32) for _ in self._engines],
-            np.int32(step),
-            seed,
-        )
-        if self._grid is not None and self._grid.devices == 1:
-            storages = jax.device_put(storages, self._grid.replicated)
-        everywhere = None if self._grid is None else self._grid.replicated
-        return State(self._layout, storages, *from_local(small, everywhere))
 
-    def prepare(self, inputs: Any) -> Ids:
-        """Check a batch on the host, pad it, and move it to the device.
+        mesh = self._mesh
+        if mesh is None:
+            _warn_if_meant_for_a_mesh(self._tables.values())
+        with _default_device_in(mesh):
+            storages = [build_storage(engine, key, given) for engine in self._engines]
+        if mesh is not None and mesh.num_devices == 1:
+            storages = jax.device_put(storages, mesh.replicated)
 
-        Each feature takes an integer array of any shape, or `Bags`. A feature that is left out,
-        or None, is not looked up. With several processes, all call this together, each with its
+        configs = [engine.stack.config for engine in self._engines]
+        clocks = [np.zeros(2, np.float32) if config.has_l2 else None for config in configs]
+        fences = [np.zeros((), np.int32) for _ in configs]
+        replicated = None if mesh is None else mesh.replicated
+        scalars = from_local((clocks, fences, np.int32(step), seed), replicated)
+        return State(self._state_layout, storages, *scalars)
+
+    def prepare(self, inputs: PyTree) -> Ids:
+        """Checks a batch of ids on the host, pads it, and moves it to the devices.
+
+        Call it before the jitted step. With several processes, all call it together, each with its
         own share of the batch.
+
+        Args:
+            inputs: In the structure of the features, an integer array of any shape or `Bags` for
+                each. A feature that is left out, or is None, is not looked up.
+
+        Returns:
+            A pytree to pass to `lookup` and `update`. By feature name, its `sequence_lengths`,
+            `invalid_counts` and `truncated_counts` say what was found.
+
+        Raises:
+            TypeError: If ids are traced or are not integers, or the structure is wrong.
+            ValueError: If an id is outside its table, bags are malformed, or the batch does not
+                divide between the devices.
+
+        Example:
+            >>> import oarlock as ol
+            >>> recent = ol.Feature(ol.Table("item", rows=10, dim=4), max_sequence_length=2)
+            >>> embedding = ol.Embedding({"recent": recent})
+            >>> ids = embedding.prepare({"recent": ol.Bags(values=[5, 6, 7, 1], lengths=[3, 1])})
+            >>> ids.sequence_lengths["recent"].tolist(), int(ids.truncated_counts["recent"])
+            ([2, 1], 1)
         """
-        given = self._nest.flatten("The ids", inputs)
-        flats = [
-            flatten(k, f, given[k]) for k, f in self._features.items() if given.get(k) is not None
+        given = self._feature_tree.flatten("The ids", inputs)
+        checked = [
+            check_feature_ids(name, feature, given[name])
+            for name, feature in self._features.items()
+            if given.get(name) is not None
         ]
-        if not flats:
+        if not checked:
             raise ValueError(
                 f"prepare got no ids. Give some of the features {list(self._features)}."
             )
-        return _prepare.prepare(self._engines, self._grid, flats, self._ids_layout)
+        return prepare_batch(self._engines, self._mesh, checked, self._ids_layout)
 
-    def lookup(self, state: State, ids: Ids) -> Any:
-        """The float32 vectors of each feature in `ids`. An empty bag gives zeros."""
+    def lookup(self, state: State, ids: Ids) -> PyTree:
+        """Looks a prepared batch up. Differentiate with respect to its result, not to `state`.
+
+        Args:
+            state: From `init` or `update`.
+            ids: One batch from `prepare`.
+
+        Returns:
+            In the structure of the features, the float32 vectors of each that is in `ids`:
+            [*ids.shape, dim] for an array, [*lengths.shape, dim] for bags, and
+            [*lengths.shape, length, dim] for sequences. An empty bag gives zeros. On a mesh they
+            are split along their first axis.
+
+        Raises:
+            TypeError: If `state` or `ids` is not from an `Embedding`.
+            ValueError: If either is from one with other tables, or `ids` stacks several batches.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", rows=3, dim=1), "sum"))
+            >>> state = embedding.init(jax.random.key(0), weights={"item": [[1.0], [2.0], [4.0]]})
+            >>> ids = embedding.prepare(ol.Bags(values=[0, 2, 1], lengths=[2, 0, 1]))
+            >>> embedding.lookup(state, ids).tolist()
+            [[5.0], [0.0], [2.0]]
+        """
         self._check_state(state)
         self._check_ids(ids)
-        if leading := _batches.leading_shape(ids):
+        if ids.stacked_shape:
             raise ValueError(
-                f"lookup takes one batch, but these ids stack {leading} of them. Use lax.scan."
+                f"lookup takes one batch, but these ids stack {ids.stacked_shape} of them. "
+                "Use lax.scan."
             )
         vectors: dict[str, Array] = {}
-        for index, (engine, members) in enumerate(zip(self._engines, ids._members, strict=True)):
-            if not members:
+        for index, engine in enumerate(self._engines):
+            features = ids.features[index]
+            if not features:
                 continue
-            names, shapes = zip(*members, strict=True)
-            segments = _batches.segments(engine.stack, self._features, members)
-            inputs = state.storages[index], state.context(index), ids._entries[index]
-            with jax.named_scope(f"lookup_{engine.stack.tables[0].name}"):
-                arrays, fence = engine.lookup(segments, shapes, *inputs)
-            state.note_read(index, fence)
-            vectors.update(zip(names, arrays, strict=True))
-        return self._nest.build(vectors)
+            with jax.named_scope(f"lookup_{engine.stack.name}"):
+                arrays, fence = engine.lookup(
+                    segments_of(engine.stack, features),
+                    tuple(feature.shape for feature in features),
+                    state.storages[index],
+                    state.lookup_context(index),
+                    ids.packed[index],
+                )
+            state.record_read(index, fence)
+            for feature, array in zip(features, arrays, strict=True):
+                vectors[feature.name] = array
+        return self._feature_tree.unflatten(vectors)
 
-    def update(self, state: State, ids: Ids | Sequence[Ids], grads: Any) -> State:
-        """One optimizer step on the rows in `ids`, given the gradient of their vectors.
+    def update(self, state: State, ids: Ids | Sequence[Ids], grads: PyTree) -> State:
+        """Takes one optimizer step on the rows in a batch. Each row's gradients are summed first.
 
-        It runs in place inside a `jax.jit` that donates `state`, and copies the tables otherwise.
-        Micro-batches, as two lists or stacked along a new first axis, add up to a single step.
+        It works in place inside a `jax.jit` that donates `state`, and copies the tables otherwise.
+
+        Args:
+            state: From `init` or `update`.
+            ids: A batch from `prepare`. Micro-batches, in a list or stacked along a new first
+                axis, add up to a single step.
+            grads: The gradient of the vectors that `lookup` gave, listed or stacked as `ids` is.
+                A gradient of None skips its feature.
+
+        Returns:
+            The new state, whose `step` is one higher.
+
+        Raises:
+            TypeError: If `state` or `ids` is not from an `Embedding`, or a gradient is not
+                floating point.
+            ValueError: If a table was given no optimizer, or the gradients do not match the ids.
+
+        Example:
+            >>> import jax
+            >>> import numpy as np
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", 3, 1, ol.optim.SGD(1.0))))
+            >>> state = embedding.init(jax.random.key(0), weights={"item": np.zeros((3, 1))})
+            >>> state = embedding.update(state, embedding.prepare([2, 0, 2]), np.ones((3, 1)))
+            >>> embedding.weights(state, "item").tolist()
+            [[-1.0], [0.0], [-2.0]]
         """
         self._check_state(state)
-        self._check_optimizers()
-        parts = self._micro_batches(ids, grads)
-        storages, clocks = list(state.storages), list(state.clocks)
+        micro_batches = self._micro_batches(ids, grads)
+        storages = list(state.storages)
+        clocks = list(state.clocks)
         for index, engine in enumerate(self._engines):
-            stack = engine.stack
-            optimizer, clock = stack.kind.optimizer, clocks[index]
-            if optimizer is None:
+            config = engine.stack.config
+            if config.optimizer is None:
                 continue
-            gather = functools.partial(_batches.with_gradients, stack, self._features)
-            batches = [batch for part, flat in parts for batch in gather(part, index, flat)]
-            if batches or optimizer._moves_idle_rows:
-                context = state.context(index)
-                context = context._replace(seed=step_seed(state.seed, state.step, index))
-                with jax.named_scope(f"update_{stack.tables[0].name}"):
+            batches = self._gradient_batches(index, micro_batches)
+            if batches or config.updates_idle_rows:
+                context = state.update_context(index)
+                with jax.named_scope(f"update_{engine.stack.name}"):
                     storages[index] = engine.update(storages[index], context, batches)
+            clock = clocks[index]
             if clock is not None:
-                h = optimizer._at(state.step)
+                h = hyper_at(config.optimizer, state.step)
                 clocks[index] = advance_clock(clock, h.l2 * h.learning_rate)
         step = next_step(state.step)
-        return State(self._layout, storages, clocks, list(state.fences), step, state.seed)
+        return State(self._state_layout, storages, clocks, list(state.fences), step, state.seed)
 
-    def gradient_norm(self, ids: Ids | Sequence[Ids], grads: Any) -> Array:
-        """The L2 norm of the gradient of all trained tables, as dense arrays would have it.
+    def gradient_norm(self, ids: Ids | Sequence[Ids], grads: PyTree) -> Array:
+        """Computes the L2 norm that the gradients of all trained tables would have as dense arrays.
 
-        A row's gradients are summed first, over features, micro-batches and devices. Frozen tables
-        are left out. It takes what `update` takes, and gives one float32 scalar on every device.
+        A row's gradients are summed first, over features, micro-batches and devices, with weights
+        and combiners applied. Frozen tables are left out. Its work and memory follow the size of
+        the batch and not of the tables.
+
+        Args:
+            ids: As for `update`.
+            grads: As for `update`.
+
+        Returns:
+            A float32 scalar, which is the same on every device. `jnp.hypot` joins it with the norm
+            of the dense gradients, for one clip over both.
+
+        Raises:
+            TypeError: As `update` does.
+            ValueError: As `update` does.
+
+        Example:
+            >>> import numpy as np
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", 9, 1, ol.optim.SGD())))
+            >>> ids = embedding.prepare([7, 7, 2])
+            >>> float(embedding.gradient_norm(ids, np.array([[1.0], [2.0], [4.0]])))
+            5.0
         """
-        self._check_optimizers()
-        parts = self._micro_batches(ids, grads)
+        micro_batches = self._micro_batches(ids, grads)
         total = jnp.zeros((), jnp.float32)
         for index, engine in enumerate(self._engines):
-            if engine.stack.kind.optimizer is None:
+            if engine.stack.config.optimizer is None:
                 continue
-            gather = functools.partial(_batches.with_gradients, engine.stack, self._features)
-            batches = [batch for part, flat in parts for batch in gather(part, index, flat)]
+            batches = self._gradient_batches(index, micro_batches)
             if batches:
-                with jax.named_scope(f"gradient_norm_{engine.stack.tables[0].name}"):
+                with jax.named_scope(f"gradient_norm_{engine.stack.name}"):
                     total += engine.squared_gradient_norm(batches)
         return jnp.sqrt(total)
 
-    def weights(self, state: State, table: str, ids: Any = None) -> Any:
-        """A copy of a table's [rows, dim] values in its dtype, or of the rows in `ids`.
+    def weights(self, state: State, table: str, ids: npt.ArrayLike | None = None) -> Any:
+        """Copies a table's values, with any pending l2 decay applied.
 
-        From several devices it is a NumPy array, since it need not fit on any one of them.
+        With several processes, all call it together.
+
+        Args:
+            state: From `init` or `update`.
+            table: The table's name.
+            ids: Integers of any shape, to read only those rows.
+
+        Returns:
+            [rows, dim] or [*ids.shape, dim] values in the table's dtype. From several devices it
+            is a NumPy array, since it need not fit on any one of them.
+
+        Raises:
+            ValueError: If there is no such table or id.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", rows=100, dim=8)))
+            >>> state = embedding.init(jax.random.key(0))
+            >>> embedding.weights(state, "item", ids=[4, 2]).shape
+            (2, 8)
         """
         return self._read(state, table, ids, slots=False)
 
-    def slots(self, state: State, table: str, ids: Any = None) -> dict[str, Any]:
-        """A copy of a table's optimizer state by slot name, in the form of `weights`."""
+    def slots(self, state: State, table: str, ids: npt.ArrayLike | None = None) -> dict[str, Any]:
+        """Copies a table's optimizer state.
+
+        Args:
+            state: From `init` or `update`.
+            table: The table's name.
+            ids: Integers of any shape, to read only those rows.
+
+        Returns:
+            By slot name, float32 values in the form of `weights`. A slot that is kept for each
+            row has no `dim` axis.
+
+        Raises:
+            ValueError: If there is no such table or id.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> optimizer = ol.optim.RowwiseAdagrad(initial_accumulator_value=0.5)
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", 2, 8, optimizer)))
+            >>> state = embedding.init(jax.random.key(0))
+            >>> embedding.slots(state, "item")["accumulator"].tolist()
+            [0.5, 0.5]
+        """
         return self._read(state, table, ids, slots=True)
 
-    def _check_optimizers(self) -> None:
+    def _read(self, state: State, name: str, ids: npt.ArrayLike | None, *, slots: bool) -> PyTree:
+        self._check_state(state)
+        table = self._table(name)
+        index = next(i for i, engine in enumerate(self._engines) if name in engine.stack.first_rows)
+        engine = self._engines[index]
+        storage = state.storages[index]
+        clock = state.clocks[index]
+        if ids is None:
+            return engine.read(storage, clock, table, None, slots=slots)
+        ids = integers("ids", ids)
+        is_invalid = invalid_ids("ids", ids, name, table.rows, "zero")
+        if is_invalid is not None:
+            raise ValueError(
+                f"Table {name!r} has {table.rows} rows, so it has no id {ids[is_invalid].flat[0]}."
+            )
+        rows = engine.read(storage, clock, table, ids.astype(np.int32).ravel(), slots=slots)
+        return jax.tree.map(lambda array: array.reshape((*ids.shape, *array.shape[1:])), rows)
+
+    def _micro_batches(self, ids: Ids | Sequence[Ids], grads: PyTree) -> list["_MicroBatch"]:
+        """Checks the arguments of `update`, and names each gradient after its feature."""
         for table in self._tables.values():
             if table.optimizer is Unset.UNSET:
                 raise ValueError(
                     f"Table {table.name!r} has no optimizer. Give it one, such as "
                     "optimizer=oarlock.optim.Adagrad(0.05), or freeze it with optimizer=None."
                 )
-
-    def _check_fits(self) -> None:
-        _planning.check_fits(self._features, None, self._grid)
-
-    def _read(self, state: State, name: str, ids: Any, slots: bool) -> Any:
-        self._check_state(state)
-        table = self._table(name)
-        index = next(i for i, e in enumerate(self._engines) if name in e.stack.first_rows)
-        read = functools.partial(
-            self._engines[index].read, state.storages[index], state.clocks[index], table, slots
-        )
-        if ids is None:
-            return read(None)
-        ids = integers("ids", ids)
-        if (invalid := invalid_ids("ids", ids, name, table.rows, "zero")) is not None:
-            raise ValueError(
-                f"Table {name!r} has {table.rows} rows, so it has no id {ids[invalid].flat[0]}."
-            )
-        rows = read(ids.astype(np.int32).ravel())
-        return jax.tree.map(lambda x: x.reshape((*ids.shape, *x.shape[1:])), rows)
-
-    def _micro_batches(self, ids: Any, grads: Any) -> list[tuple[Ids, dict[str, Any]]]:
         if not isinstance(ids, list | tuple):
-            ids, grads = [ids], [grads]
-        elif not isinstance(grads, list | tuple) or len(grads) != len(ids):
+            return [self._micro_batch(ids, grads)]
+        if not isinstance(grads, list | tuple) or len(grads) != len(ids):
             raise ValueError(f"{len(ids)} micro-batches of ids need a list of as many gradients.")
-        parts = []
-        for part, grad in zip(ids, grads, strict=True):
-            self._check_ids(part)
-            flat = self._nest.flatten("The gradients", grad)
-            prepared = {name for members in part._members for name, _ in members}
-            if extra := [k for k, g in flat.items() if g is not None and k not in prepared]:
-                raise ValueError(f"Feature {extra[0]!r} has a gradient but is not in the ids.")
-            parts.append((part, flat))
-        return parts
+        return [self._micro_batch(*pair) for pair in zip(ids, grads, strict=True)]
+
+    def _micro_batch(self, ids: object, grads: PyTree) -> "_MicroBatch":
+        checked = self._check_ids(ids)
+        by_feature = self._feature_tree.flatten("The gradients", grads)
+        prepared = set(checked.feature_names)
+        for name, grad in by_feature.items():
+            if grad is not None and name not in prepared:
+                raise ValueError(f"Feature {name!r} has a gradient but is not in the ids.")
+        return _MicroBatch(checked, by_feature)
+
+    def _gradient_batches(
+        self, index: int, micro_batches: Sequence["_MicroBatch"]
+    ) -> list[GradientBatch]:
+        """Returns the part of each micro-batch that belongs to the stack with this index."""
+        batches = []
+        for ids, grads in micro_batches:
+            batches += gradient_batches(self._engines[index].stack, index, ids, grads)
+        return batches
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:
             raise ValueError(f"There is no table {name!r}. {suggest(name, self._tables)}")
         return self._tables[name]
 
+    def _check_fits(self) -> None:
+        """Refuses tables whose state alone is too large for their devices."""
+        planner.check_fits(self._features, None, self._mesh)
+
     def _check_state(self, state: object) -> None:
         if not isinstance(state, State):
             raise TypeError(f"state must come from Embedding.init, got {type(state).__name__}.")
-        if state.layout != self._layout:
+        if state.layout != self._state_layout:
             raise ValueError(
                 "This state belongs to an Embedding with other tables or devices. Move it with "
                 "init(key, weights=, slots=, step=)."
             )
 
-    def _check_ids(self, ids: object) -> None:
+    def _check_ids(self, ids: object) -> Ids:
         if not isinstance(ids, Ids):
             raise TypeError(f"ids must come from Embedding.prepare, got {type(ids).__name__}.")
-        if ids._layout != self._ids_layout:
+        if ids.layout != self._ids_layout:
             raise ValueError(
                 "These ids were prepared by an Embedding with other features or tables."
             )
+        return ids
+
+
+class _MicroBatch(NamedTuple):
+    ids: Ids
+    #: By feature name.
+    grads: dict[str, ArrayLike | None]
+
+
+def _make_engines(
+    tables: Iterable[Table],
+    backends: tuple[table_kernels.TableKernels, ...],
+    mesh: TableMesh | None,
+) -> list[Engine]:
+    """Stacks the tables, and returns an engine for each stack."""
+    if mesh is None or mesh.num_devices == 1:
+        return [LocalEngine(stack) for stack in stack_tables(tables, backends)]
+    stacks = stack_tables(tables, backends, mesh.strategies)
+    engines: list[Engine] = [ShardedEngine(stack, mesh) for stack in stacks]
+    connect(mesh.mesh)
+    return engines
+
+
+def _default_device_in(mesh: TableMesh | None) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which new arrays go to the first local device of a mesh, if given."""
+    if mesh is None:
+        return contextlib.nullcontext()
+    return jax.default_device(mesh.mesh.local_devices[0])
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _say_if_not_sharded(tables: Iterable[Table]) -> None:
+def _warn_if_meant_for_a_mesh(tables: Iterable[Table]) -> None:
     split = [table for table in tables if table.sharding in ("rows", "columns")]
     if split and jax.device_count() > 1:
         warnings.warn(

@@ -1,58 +1,60 @@
-"""Everything that is done to one stack's arrays, on one device. `sharded` has the other form."""
+"""The boundary between an `Embedding` and the devices that hold one of its stacks.
 
-import functools
+`LocalEngine` keeps a stack on one device, and `sharded.ShardedEngine` splits it over a mesh. The
+two share no code but the kernels, and nothing above them knows which it has.
+"""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from numpy.typing import NDArray
 
-from oarlock._compat import first_device
-from oarlock.embedding import kernels
-from oarlock.embedding._batches import Batch, join
-from oarlock.embedding._initial import Initializer
+from oarlock._base.types import HostArray, PyTree
+from oarlock.embedding._gradients import GradientBatch
 from oarlock.embedding._specs import Table
-from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
-from oarlock.embedding.prepare import _packing
-from oarlock.embedding.prepare._flatten import Flat
-
-#: How much moves between the host and a device at a time.
-BLOCK_ELEMENTS = 2**20
-
-_lookup = jax.jit(kernels.lookup, static_argnums=(0, 1))
-_update = jax.jit(kernels.update, static_argnums=(0, 1))
-_squared_gradient_norm = jax.jit(kernels.squared_gradient_norm, static_argnums=(0, 3))
+from oarlock.embedding.kernels import Context, Segment, Storage
+from oarlock.embedding.kernels.row_access import StoredArray
+from oarlock.embedding.prepare import Packer
 
 
-class Engine:
-    def __init__(self, stack: Stack) -> None:
-        self.stack = stack
-        #: The columns that one device holds.
-        self.width = stack.dim
+class ShardLayout(NamedTuple):
+    """How each array of a stack is split along its first axis into equal shards."""
 
-    def layout(self) -> tuple[Any, ...]:
-        """Equal for two engines that can use each other's arrays."""
-        stack, kind = self.stack, self.stack.kind
-        slots = {name: slot.per_row for name, slot in stack.slots.items()}
-        return stack.rows, stack.dim, kind.dtype.name, slots, kind.has_l2, stack.first_rows
+    spec: jax.P
+    num_shards: int
+    #: The rows and columns of the weights that one shard holds, with any padding.
+    rows: int
+    width: int
 
-    def shards(self) -> tuple[jax.P, int, int]:
-        """How an array of the stack is split, into how many shards, and the rows of each."""
-        return jax.P(), 1, self.stack.rows
 
-    def held(self, table: Table, shard: int) -> tuple[int, range, range]:
-        """The row at which a shard's part of a table starts, and that part's ids and columns."""
-        return self.stack.first_rows[table.name], range(table.rows), range(table.dim)
+class TablePart(NamedTuple):
+    """The part of a table that one shard holds."""
 
-    def entry_count(self, flats: Sequence[Flat]) -> int:
-        """The least `size` that `pack` can take."""
-        return _packing.entry_count(flats)
+    #: The row of the shard that holds `ids[0]`. The other ids follow in order.
+    first_row: int
+    ids: range
+    columns: range
 
-    def pack(self, flats: Sequence[Flat], size: int) -> Any:
-        return _packing.pack(self.stack, flats, size)
+
+class Engine(Packer, Protocol):
+    """Everything that is done to the arrays of one stack. It holds none of them.
+
+    As a `Packer` it also has the `stack`, and packs a batch's ids. What it packs is a pytree of its
+    own choice, which comes back to it as `packed`.
+    """
+
+    @property
+    def shard_layout(self) -> ShardLayout:
+        """How the stack's arrays are split."""
+
+    def table_part(self, table: Table, shard: int) -> TablePart:
+        """Says which part of a table a shard holds, and where."""
+
+    def signature(self) -> tuple[object, ...]:
+        """Returns a value that is equal for two engines that can use each other's arrays."""
 
     def lookup(
         self,
@@ -60,98 +62,39 @@ class Engine:
         shapes: tuple[tuple[int, ...], ...],
         storage: Storage,
         context: Context,
-        entries: Any,
+        packed: PyTree,
     ) -> tuple[list[Array], Array]:
-        """Each segment's [*shape, dim] vectors, and a fence that waits for them."""
-        arrays, fence = _lookup(self.stack.kind, segments, storage, context, entries)
-        return [x.reshape(*s, self.stack.dim) for x, s in zip(arrays, shapes, strict=True)], fence
+        """Returns each segment's float32 [*shape, dim] vectors, and a fence that waits for them."""
 
-    def update(self, storage: Storage, context: Context, batches: Sequence[Batch]) -> Storage:
-        segments, entries, grads = join(batches)
-        return _update(self.stack.kind, segments, storage, context, entries, grads)
+    def update(
+        self, storage: Storage, context: Context, batches: Sequence[GradientBatch]
+    ) -> Storage:
+        """Takes one optimizer step with the summed gradients of any number of micro-batches."""
 
-    def squared_gradient_norm(self, batches: Sequence[Batch]) -> Array:
-        segments, entries, grads = join(batches)
-        return _squared_gradient_norm(segments, entries, grads, self.stack.rows)
+    def squared_gradient_norm(self, batches: Sequence[GradientBatch]) -> Array:
+        """Returns the sum of the squares of the gradient that `update` would apply."""
 
-    def ids_read(self, entries: Any, table: Table) -> Any:
-        """The distinct ids of a table that a packed batch reads. Its arrays are on the host."""
-        ids = entries.rows - self.stack.first_rows[table.name]
-        return np.unique(ids[(ids >= 0) & (ids < table.rows)])
+    def ids_read(self, packed: PyTree, table: Table) -> NDArray[np.integer]:
+        """Lists the distinct ids of a table that packed batches read, from arrays on the host."""
 
-    def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
-        """A new array with a row for each of the stack's."""
-        fill = functools.partial(kernels.fill, self.stack.kind.native, value=value)
-        return _lines.make(first_device().platform, (self.stack.rows, *row_shape), fill)
+    def allocate(self, value: np.generic, row_shape: tuple[int, ...]) -> StoredArray:
+        """Makes an array full of `value`, in which each row of a shard has `row_shape`."""
 
-    def draw(self, stored: Array, table: Table, seed: Array) -> Array:
-        """`stored`, which is consumed, with a table's initial values."""
-        return _draw(
-            stored, self.stack.first_rows[table.name], Initializer(table), seed, table.dtype
-        )
+    def initialize(self, weights: StoredArray, table: Table, seed: Array) -> StoredArray:
+        """Writes a table's initial values into the stack's weights, which it consumes."""
 
-    def write(self, stored: Array, table: Table, start: int, values: Any) -> Array:
-        """`stored`, which is consumed, with `values` in a table's rows from `start` on."""
-        return write_rows(stored, values, self.stack.first_rows[table.name] + start)
+    def write(
+        self, array: StoredArray, table: Table, first_id: int, values: Array | HostArray
+    ) -> StoredArray:
+        """Writes a table's rows from `first_id` on into a stored array, which it consumes."""
 
-    def read(self, storage: Storage, clock: Any, table: Table, slots: bool, ids: Any) -> Any:
-        """The weights, or the slots by name, of the rows in `ids`, or of all for None."""
-        first, count = self.stack.first_rows[table.name], table.rows if ids is None else 0
-        return _read(self.stack.kind, slots, count, storage, clock, first, ids)
-
-
-def portable(kind: Kind, slots: bool, part: Storage, clock: Array | None) -> Any:
-    return part.slots if slots else kernels.settled(kind, part, clock).astype(kind.dtype)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def write_rows(stored: Array, values: Array, first: Array) -> Array:
-    return _lines.put_run(stored, first, _like(stored, values))
-
-
-def draw_rows(
-    stored: Array,
-    first: Array,
-    initializer: Initializer,
-    seed: Array,
-    dtype: Any,
-    row: Any = 0,
-    stride: int = 1,
-    column: Any = 0,
-) -> Array:
-    """Writes the initial `values[row::stride, column:]`, a block at a time if they allow it."""
-    count, width = -(-initializer.shape[0] // stride), stored.shape[1]
-    size = min(count, max(1, BLOCK_ELEMENTS // width)) if initializer.has_parts else count
-
-    def draw(block: Any, stored: Array) -> Array:
-        # The last block steps back to fit.
-        start = jnp.minimum(block * size, count - size)
-
-        def part(turn: int, every: int) -> Array:
-            own, shape = row + (start + turn) * stride, (len(range(turn, size, every)), width)
-            values = initializer.part(seed, own, every * stride, column, shape)
-            return _like(stored, values.astype(dtype))
-
-        return _lines.put_parts(stored, first + start, size, part)
-
-    return draw(0, stored) if size == count else lax.fori_loop(0, -(-count // size), draw, stored)
-
-
-def _like(stored: Array, values: Array) -> Array:
-    values = lax.bitcast_convert_type(values, stored.dtype)
-    sharding = jax.typeof(jax.tree.leaves(stored)[0]).sharding
-    return jax.reshard(values, sharding) if sharding.mesh.explicit_axes else values
-
-
-_draw = jax.jit(draw_rows, static_argnums=(2, 4), donate_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _read(
-    kind: Kind, slots: bool, count: int, storage: Storage, clock: Any, first: Array, ids: Any
-) -> Any:
-    if ids is not None:
-        return portable(kind, slots, kernels.take(storage, first + ids), clock)
-    # A copy even of a whole array, so that the result outlives a donated state.
-    part = _lines.map_arrays(lambda x: jnp.copy(_lines.get_run(x, first, count)), storage)
-    return portable(kind, slots, part, clock)
+    def read(
+        self,
+        storage: Storage,
+        clock: Array | None,
+        table: Table,
+        ids: NDArray[np.int32] | None,
+        *,
+        slots: bool,
+    ) -> PyTree:
+        """Copies the weights, or the slots by name, of a table's `ids`, or of all rows for None."""

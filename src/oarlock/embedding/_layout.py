@@ -1,4 +1,7 @@
-"""How tables and ids are laid out. The engine follows these rules, and the planner uses them."""
+"""The sizes of tables, batches and exchanges.
+
+The engines allocate by these rules and the planner prices by them, so that the two agree.
+"""
 
 import heapq
 import math
@@ -6,38 +9,63 @@ from collections.abc import Sequence
 
 from oarlock._base.tpu import LANES, WIDEST_UNCOPIED
 
-#: The share of a padded list of ids that is not padding, on average over its bucket sizes.
+#: The share of a padded list of ids that is not padding, on average over the padded sizes.
 USUAL_FILL = 0.85
 
-
-def padded(count: int) -> int:
-    """Powers of two from 1,024, and also their midpoints once padding starts to cost."""
-    size = max(1024, 1 << (count - 1).bit_length())
-    return size * 3 // 4 if size > 2**16 and count <= size * 3 // 4 else size
-
-
-def capacity_for(expected: float, size: int) -> int:
-    """Five deviations above the rows that an owner can expect from one device."""
-    return min(size, math.ceil(expected + 5 * math.sqrt(expected)) + 1)
+_MIN_PADDED_SIZE = 1024
+#: Above this size, padding to the next power of two costs more than another compilation does.
+_FINER_PADDING_ABOVE = 2**16
+#: A TPU pads the second to last axis of a tile to a multiple of this.
+_SUBLANES = 8
 
 
-def owners_for(rows: Sequence[int], shards: int) -> list[int]:
-    """A shard for each whole table: the largest goes first, each to the emptiest."""
-    used, owners = [(0, shard) for shard in range(min(shards, len(rows)))], [0] * len(rows)
-    for table in sorted(range(len(rows)), key=lambda table: -rows[table]):
-        held, owners[table] = used[0]
-        heapq.heapreplace(used, (held + rows[table], owners[table]))
-    return owners
+def ceil_div(count: int, parts: int) -> int:
+    """Returns `count / parts`, rounded up."""
+    return -(-count // parts)
 
 
-def pitch(width: int) -> int:
-    """The lanes that a packed row takes."""
-    return LANES // 2 if width <= LANES // 2 else -(-width // LANES) * LANES
+def padded_size(ids: int) -> int:
+    """The size that a list of ids is padded to, so that batches share a few compiled shapes.
+
+    It is a power of two from 1,024 up or, for long lists, the midpoint between two of those.
+    """
+    size = max(_MIN_PADDED_SIZE, 1 << (ids - 1).bit_length())
+    midpoint = size * 3 // 4
+    return midpoint if size > _FINER_PADDING_ABOVE and ids <= midpoint else size
+
+
+def exchange_capacity(expected_rows: float, size: int) -> int:
+    """How many rows a device sends to one shard in a round, out of a list of `size` rows.
+
+    It is five standard deviations above the expected count, so that one round is usually enough.
+    """
+    return min(size, math.ceil(expected_rows + 5 * math.sqrt(expected_rows)) + 1)
+
+
+def assign_to_shards(table_rows: Sequence[int], shards: int) -> list[int]:
+    """Returns a shard for each whole table. The largest goes first, each to the emptiest shard."""
+    # A heap of (rows so far, shard).
+    heap = [(0, shard) for shard in range(min(shards, len(table_rows)))]
+    assigned = [0] * len(table_rows)
+    for table in sorted(range(len(table_rows)), key=lambda table: -table_rows[table]):
+        rows, shard = heap[0]
+        assigned[table] = shard
+        heapq.heapreplace(heap, (rows + table_rows[table], shard))
+    return assigned
+
+
+def packed_pitch(width: int) -> int:
+    """The lanes that a row takes when it is packed for a TPU: 64, or a multiple of 128."""
+    return LANES // 2 if width <= LANES // 2 else ceil_div(width, LANES) * LANES
 
 
 def stored_width(width: int, platform: str) -> int:
+    """The values that a row takes up in a device's memory, with its padding."""
     if platform != "tpu":
         return width
     if width > WIDEST_UNCOPIED:
-        return pitch(width)
-    return -(-width // 8) * 8 if width > 4 else 1 << (width - 1).bit_length()
+        return packed_pitch(width)
+    # The compiler stores a narrow table transposed, so its width is padded like a count of rows.
+    if width > _SUBLANES // 2:
+        return ceil_div(width, _SUBLANES) * _SUBLANES
+    return 1 << (width - 1).bit_length()

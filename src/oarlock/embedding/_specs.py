@@ -1,33 +1,60 @@
-"""Tables and the features that read them, as plain data."""
+"""Tables and the features that read them, as plain data that checks itself."""
 
 import enum
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from oarlock._base.checks import check_choice, check_integer
 from oarlock.optim import Optimizer
 
-COMBINERS = ("sum", "mean", "sqrtn")
-ON_INVALID = ("error", "zero")
+Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
+OnInvalid: TypeAlias = Literal["error", "zero"]
+TableSharding: TypeAlias = Literal["replicated", "table", "rows", "columns"]
+
+COMBINERS = get_args(Combiner)
+ON_INVALID = get_args(OnInvalid)
 #: Rows are int32, and the kernels number a batch's padding after the last row.
 MAX_ROWS = 2**31 - 2**27
+#: The most ids that one stack of tables takes in a batch.
 MAX_IDS = 2**27 - 1
 
 
 class Unset(enum.Enum):
+    """Marks a table that has been given no optimizer, which None would freeze."""
+
     UNSET = enum.auto()
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """Rounds looked-up rows to `num_buckets` even levels from `lower` to `upper`; halves go up.
+    """Rounds a table's rows to evenly spaced levels as they are looked up, before any pooling.
 
-    The table itself keeps full precision, and gradients pass straight through.
+    The table itself keeps its precision, and gradients pass straight through the rounding. A value
+    halfway between two levels goes up, and one outside them goes to the nearest end.
+
+    Args:
+        num_buckets: The number of levels, at least 2.
+        lower: The lowest level.
+        upper: The highest level.
+
+    Raises:
+        TypeError: If `num_buckets` is not an integer.
+        ValueError: If there are fewer than 2 levels, or the ends are not finite and in order.
+
+    Example:
+        >>> import jax
+        >>> import oarlock as ol
+        >>> table = ol.Table("item", 1, 3, quantization=ol.Quantization(5, lower=0, upper=1))
+        >>> embedding = ol.Embedding(ol.Feature(table))
+        >>> state = embedding.init(jax.random.key(0), weights={"item": [[0.2, 0.6, 7.0]]})
+        >>> embedding.lookup(state, embedding.prepare([0])).tolist()
+        [[0.25, 0.5, 1.0]]
     """
 
     num_buckets: int
@@ -44,17 +71,34 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` vectors of width `dim`. Features that name the same table share it.
+    """Describes an embedding table: one vector for each id. It holds no values.
 
-    Attributes:
-        optimizer: One of `oarlock.optim`, or None for a frozen table. A table that names neither
-            can be looked up but not updated.
+    Features that name the same table share it, and their gradients add up.
+
+    Args:
+        name: Identifies the table in an `Embedding`, in checkpoints and in errors.
+        rows: The number of vectors, up to 2,013,265,920. Ids run from 0 to `rows - 1`.
+        dim: The width of each vector.
+        optimizer: One of `oarlock.optim`, or None for a frozen table. A table that is given
+            neither can be looked up but not updated.
         sharding: How a mesh holds the table: a copy on each device ("replicated"), whole on one
-            ("table"), or split by "rows" or "columns". None leaves it to the planner.
+            ("table"), or split by "rows" or by "columns". None leaves it to the planner.
         initializer: A JAX initializer, `(key, (rows, dim), float32) -> array`. The default is a
             normal of deviation `1/sqrt(dim)`, cut off at two deviations.
         dtype: float32, bfloat16 or float16. Slots, arithmetic and looked-up vectors are float32
-            whatever it is; 16-bit rows are rounded stochastically.
+            whatever it is, and 16-bit rows are rounded stochastically.
+        quantization: Rounds the rows that are looked up.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as an Optax optimizer.
+        ValueError: If a size is out of range, or `dtype` or `sharding` is none of the above.
+
+    Example:
+        >>> import oarlock as ol
+        >>> items = ol.Table("item", rows=1000, dim=8, optimizer=ol.optim.Adagrad(0.05))
+        >>> embedding = ol.Embedding({"clicked": ol.Feature(items), "bought": ol.Feature(items)})
+        >>> list(embedding.tables)
+        ['item']
     """
 
     name: str
@@ -62,9 +106,10 @@ class Table:
     dim: int
     optimizer: Optimizer | Unset | None = Unset.UNSET
     _: KW_ONLY
-    sharding: Literal["replicated", "table", "rows", "columns"] | None = None
-    initializer: Callable[[jax.Array, tuple[int, int], Any], Any] | None = None
-    dtype: Any = "float32"
+    sharding: TableSharding | None = None
+    initializer: Callable[[jax.Array, tuple[int, int], DTypeLike], ArrayLike] | None = None
+    #: Whatever form it is given in, it is kept as a NumPy dtype.
+    dtype: DTypeLike = "float32"
     quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
@@ -73,10 +118,10 @@ class Table:
         what = f"Table {self.name!r}:"
         object.__setattr__(self, "rows", check_integer(f"{what} rows", self.rows, 1, MAX_ROWS))
         object.__setattr__(self, "dim", check_integer(f"{what} dim", self.dim, 1))
-        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
-        check_choice(f"{what} dtype", self.dtype.name, ("float32", "bfloat16", "float16"))
-        shardings = (None, "replicated", "table", "rows", "columns")
-        check_choice(f"{what} sharding", self.sharding, shardings)
+        dtype = jnp.dtype(self.dtype)
+        object.__setattr__(self, "dtype", dtype)
+        check_choice(f"{what} dtype", dtype.name, ("float32", "bfloat16", "float16"))
+        check_choice(f"{what} sharding", self.sharding, (None, *get_args(TableSharding)))
         if not isinstance(self.optimizer, Optimizer | Unset | None):
             raise TypeError(
                 f"{what} optimizer must come from oarlock.optim, such as Adagrad(0.05), or be "
@@ -93,26 +138,49 @@ class Table:
 
 @dataclass(frozen=True)
 class Feature:
-    """One input that is looked up in `table`.
+    """Describes one input that is looked up in a table.
 
-    Attributes:
-        combiner: How a bag's weighted sum is scaled: not at all ("sum"), by the sum of its
-            weights ("mean"), or by the root of the sum of their squares ("sqrtn").
-        max_sequence_length: Above 0, bags are not combined: their first ids fill this many
-            positions, and zero vectors fill the rest.
-        output_shape: The vectors' shape without `dim`. If its product is k times the number of
-            bags, with k > 1, each bag is a sequence of length k.
-        max_ids_per_batch: Pads every batch of bags to this many ids, so that all have one shape.
-        on_invalid: An id outside the table is an "error", or with "zero" a counted zero vector.
+    Its ids are an integer array of any shape, which gives one vector for each id, or `Bags`, which
+    gives one vector for each bag of ids.
+
+    Args:
+        table: The table to read.
+        combiner: What a bag's weighted sum of rows is divided by: nothing ("sum"), the sum of its
+            weights ("mean"), or the root of the sum of their squares ("sqrtn").
+        max_sequence_length: If above 0, bags are not combined. Their first ids fill this many
+            positions and zero vectors fill the rest, which gives [bags, length, dim].
+        output_shape: The shape of the vectors, without `dim`. If it holds k > 1 vectors for each
+            bag, each bag is a sequence of length k.
+        max_ids_per_batch: Pads every batch of bags to this many ids, so that all have one shape. A
+            batch with more is an error.
+        on_invalid: An id outside the table is an "error" in `Embedding.prepare`. With "zero" it is
+            a zero vector that updates nothing, and is counted in `invalid_counts`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is out of range, or a choice is none of the above.
+
+    Example:
+        >>> import jax
+        >>> import oarlock as ol
+        >>> items = ol.Table("item", rows=3, dim=1)
+        >>> embedding = ol.Embedding(
+        ...     {"mean": ol.Feature(items), "sequence": ol.Feature(items, max_sequence_length=3)}
+        ... )
+        >>> state = embedding.init(jax.random.key(0), weights={"item": [[1.0], [2.0], [4.0]]})
+        >>> bags = ol.Bags(values=[1, 2], lengths=[2])
+        >>> vectors = embedding.lookup(state, embedding.prepare({"mean": bags, "sequence": bags}))
+        >>> vectors["mean"].tolist(), vectors["sequence"].tolist()
+        ([[3.0]], [[[2.0], [4.0], [0.0]]])
     """
 
     table: Table
-    combiner: Literal["sum", "mean", "sqrtn"] = "mean"
+    combiner: Combiner = "mean"
     _: KW_ONLY
     max_sequence_length: int = 0
     output_shape: tuple[int, ...] | None = None
     max_ids_per_batch: int | None = None
-    on_invalid: Literal["error", "zero"] = "error"
+    on_invalid: OnInvalid = "error"
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, Table):

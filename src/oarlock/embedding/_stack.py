@@ -1,68 +1,109 @@
-"""Groups tables into stacks, each of which is one array and one kernel call."""
+"""Groups tables into stacks.
 
-from collections.abc import Callable, Iterable, Mapping
+A stack is a set of like tables that are stored one below the other in the same arrays. However
+many tables and features it has, it takes one kernel call for a lookup and one for an update.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+import numpy as np
 
 from oarlock.embedding._specs import MAX_ROWS, Feature, Table
-from oarlock.embedding.kernels import Kind
+from oarlock.embedding.kernels import Levels, StackConfig, TableKernels
 from oarlock.optim import Optimizer, Slot
 
 
 @dataclass(eq=False)
 class Stack:
-    kind: Kind
+    """Tables of one width, type, optimizer and quantization, with consecutive ranges of rows."""
+
+    config: StackConfig
     dim: int
+    #: The rows of all of its tables together.
     rows: int = 0
     tables: list[Table] = field(default_factory=list)
-    #: By table name.
+    #: By table name, the row of the stack that holds the table's id 0.
     first_rows: dict[str, int] = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        """The name of its first table, which stands for the stack in profiles and errors."""
+        return self.tables[0].name
+
+    @property
     def slots(self) -> dict[str, Slot]:
-        return {} if self.kind.optimizer is None else self.kind.optimizer.slots()
+        """The optimizer's slots by name."""
+        return {} if self.config.optimizer is None else self.config.optimizer.slots()
+
+    def append(self, table: Table) -> None:
+        """Puts a table below those that the stack has."""
+        self.tables.append(table)
+        self.first_rows[table.name] = self.rows
+        self.rows += table.rows
+
+    def signature(self) -> tuple[object, ...]:
+        """Returns a value that is equal for two stacks whose arrays mean the same."""
+        config = self.config
+        slots = {name: slot.per_row for name, slot in self.slots.items()}
+        return self.rows, self.dim, config.dtype.name, slots, config.has_l2, self.first_rows
 
 
 def distinct_tables(features: Mapping[str, Feature]) -> list[Table]:
-    """In name order, so that the state does not depend on the order of the features."""
-    readers: dict[str, str] = {}
+    """Lists the features' tables by name, so that the state does not depend on their order.
+
+    Raises:
+        ValueError: If two different tables have the same name.
+    """
+    first_readers: dict[str, str] = {}
     for name, feature in features.items():
-        first = readers.setdefault(feature.table.name, name)
+        first = first_readers.setdefault(feature.table.name, name)
         if features[first].table != feature.table:
             raise ValueError(
                 f"Features {first!r} and {name!r} read two different tables that are both named "
                 f"{feature.table.name!r}. Rename one, or give both features the same Table."
             )
-    return [features[reader].table for _, reader in sorted(readers.items())]
+    return [features[reader].table for _, reader in sorted(first_readers.items())]
 
 
 def stack_tables(
-    tables: Iterable[Table], native: bool, strategy: Callable[[Table], str] = lambda table: ""
+    tables: Iterable[Table],
+    backends: tuple[TableKernels, ...] = (),
+    strategies: Mapping[str, str] | None = None,
 ) -> list[Stack]:
-    """Tables share a stack if they agree in their traits and in how a mesh holds them."""
+    """Puts each table into the first stack of its kind that has room for it.
 
-    def traits(table: Table) -> tuple[Any, ...]:
-        return table.dim, table.dtype, table.optimizer, table.quantization, strategy(table)
+    Args:
+        tables: The tables, in the order in which they are stacked.
+        backends: The kernels that the stacks prefer.
+        strategies: By table name, how a mesh holds it. Tables that differ in this are kept apart.
+    """
+
+    def traits(table: Table) -> tuple[object, ...]:
+        strategy = None if strategies is None else strategies[table.name]
+        return table.dim, table.dtype, table.optimizer, table.quantization, strategy
 
     stacks: list[Stack] = []
     for table in tables:
-        fitting = (
-            stack
-            for stack in stacks
-            if traits(stack.tables[0]) == traits(table) and stack.rows + table.rows <= MAX_ROWS
-        )
-        stack = next(fitting, None)
-        if stack is None:
-            stack = Stack(_kind(table, native), table.dim)
+        for stack in stacks:
+            if traits(stack.tables[0]) == traits(table) and stack.rows + table.rows <= MAX_ROWS:
+                break
+        else:
+            stack = Stack(_config_for(table, backends), table.dim)
             stacks.append(stack)
-        stack.tables.append(table)
-        stack.first_rows[table.name] = stack.rows
-        stack.rows += table.rows
+        stack.append(table)
     return stacks
 
 
-def _kind(table: Table, native: bool) -> Kind:
+def _config_for(table: Table, backends: tuple[TableKernels, ...]) -> StackConfig:
     optimizer = table.optimizer if isinstance(table.optimizer, Optimizer) else None
-    q = table.quantization
-    levels = None if q is None else (q.lower, q.upper, (q.upper - q.lower) / (q.num_buckets - 1))
-    return Kind(table.dtype, optimizer, levels, native)
+    return StackConfig(np.dtype(table.dtype), optimizer, quantization_levels(table), backends)
+
+
+def quantization_levels(table: Table) -> Levels | None:
+    """The levels that a table's rows are rounded to, or None if it is not quantized."""
+    if table.quantization is None:
+        return None
+    lower = table.quantization.lower
+    upper = table.quantization.upper
+    return Levels(lower, upper, (upper - lower) / (table.quantization.num_buckets - 1))

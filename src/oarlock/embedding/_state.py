@@ -1,19 +1,31 @@
 """An embedding's state: one pytree that holds every table, slot and counter."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
 
+from oarlock._base.types import PyTree
 from oarlock._compat import current_trace, is_traced
 from oarlock.embedding.kernels import Context, Storage
-from oarlock.embedding.kernels._bits import mix
+from oarlock.embedding.kernels.bits import mix
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class State:
-    """Opaque but for `step`, the number of updates so far. See `Embedding.weights`."""
+    """The values of an `Embedding`. Users read only `step`, and the rest through its methods.
+
+    Attributes:
+        layout: A digest of how the tables are stacked and sharded, which is static under `jit`.
+        storages: The arrays of each stack.
+        clocks: For each stack with l2, the sum of `l2 * learning_rate` over all steps so far.
+        fences: For each stack, the zero that orders its update after its lookups.
+        step: The int32 number of updates so far.
+        seed: A uint32 from which the rounding noise of 16-bit tables is derived.
+    """
 
     _FIELDS = ("storages", "clocks", "fences", "step", "seed")
 
@@ -34,40 +46,45 @@ class State:
         self.seed = seed
         self._trace = current_trace() if is_traced(step) else None
 
-    def context(self, index: int) -> Context:
-        """For a stack's kernels. `seed` is the same at every step until `step_seed` mixes it."""
-        return Context(self.fences[index], self.clocks[index], self.step, self.seed)
+    def lookup_context(self, stack: int) -> Context:
+        """Returns the scalars that go with the storage of the stack with this index."""
+        return Context(self.fences[stack], self.clocks[stack], self.step, self.seed)
 
-    def note_read(self, index: int, fence: Array) -> None:
-        """Make later updates of a stack wait for `fence`.
+    def update_context(self, stack: int) -> Context:
+        """Like `lookup_context`, with fresh rounding noise for this step and this stack."""
+        seed = mix(mix(self.seed + stack) + self.step.astype(jnp.uint32))
+        return self.lookup_context(stack)._replace(seed=seed)
+
+    def record_read(self, stack: int, fence: Array) -> None:
+        """Makes later updates of a stack wait for the lookup that returned `fence`.
 
         XLA updates in place only if every read of a table is an ancestor of the write. A lookup
-        returns no state that could carry this order, so it swaps the fence for an equal one that
-        depends on its result. A fence from an inner transformation must not leak out of it.
+        returns no state that could carry this order, so this swaps the stack's fence for an equal
+        one that depends on the lookup's result.
         """
+        # A fence from an inner transformation must not leak out of it.
         if self._trace is not None and self._trace == current_trace():
-            self.fences[index] = fence
+            self.fences[stack] = fence
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
-        keys = map(jax.tree_util.GetAttrKey, self._FIELDS)
-        return list(zip(keys, self.tree_flatten()[0], strict=True)), self.layout
-
-    def tree_flatten(self) -> tuple[list[Any], str]:
+    def tree_flatten(self) -> tuple[list[PyTree], str]:
         return [getattr(self, name) for name in self._FIELDS], self.layout
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], str]:
+        return [(GetAttrKey(name), getattr(self, name)) for name in self._FIELDS], self.layout
+
     @classmethod
-    def tree_unflatten(cls, layout: str, children: Any) -> "State":
+    def tree_unflatten(cls, layout: str, children: Iterable[PyTree]) -> "State":
         return cls(layout, *children)
 
 
-def step_seed(seed: Array, step: Array, index: int) -> Array:
-    """Fresh rounding noise for each step and stack."""
-    return mix(mix(seed + index) + step.astype(jnp.uint32))
+def advance_clock(clock: Array, increment: ArrayLike) -> Array:
+    """Adds to a number that is kept as a float32 (high, low) pair, with about 48 bits.
 
-
-def advance_clock(clock: Array, increment: Any) -> Array:
-    """Add to a float32 (high, low) pair with Knuth's two-sum, keeping about 48 bits."""
-    high, increment = clock[0], jnp.asarray(increment, jnp.float32)
+    A single float32 would be 1% off after a million steps. Knuth's two-sum recovers what each
+    addition rounds away, and the low part collects it.
+    """
+    high = clock[0]
+    increment = jnp.asarray(increment, jnp.float32)
     total = high + increment
     absorbed = total - high
     low = clock[1] + ((high - (total - absorbed)) + (increment - absorbed))

@@ -1,16 +1,26 @@
 """Converts between a pytree that mirrors an Embedding's features and a flat dict by name."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from oarlock._base.types import PyTree
 from oarlock.embedding._embedding import Embedding
 
 
-def by_feature(embedding: Embedding, tree: Any, what: str) -> dict[str, Any]:
-    """The parts of `tree` by feature name. An error calls the tree `what`, as in "The ids"."""
-    return embedding._nest.flatten(what, tree)
+def by_feature(embedding: Embedding, tree: PyTree, what: str) -> dict[str, PyTree]:
+    """Returns the parts of `tree` by feature name. A feature whose key it lacks is left out.
+
+    Args:
+        embedding: Whose features the tree mirrors.
+        tree: Ids, vectors or gradients.
+        what: What errors call the tree, such as "The ids".
+
+    Raises:
+        TypeError: If a container is not of the kind that the features have there.
+        ValueError: If a dict has a key that is no feature.
+    """
+    return embedding._feature_tree.flatten(what, tree)
 
 
-def like_features(embedding: Embedding, values: Mapping[str, Any]) -> Any:
-    """The reverse of `by_feature`."""
-    return embedding._nest.build(values)
+def like_features(embedding: Embedding, values: Mapping[str, PyTree]) -> PyTree:
+    """Puts values that are given by feature name into the structure of the features."""
+    return embedding._feature_tree.unflatten(values)

@@ -1,41 +1,67 @@
 """A prepared batch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
-#: A feature's name, and the shape of its vectors without `dim`.
-Member = tuple[str, tuple[int, ...]]
+from oarlock._base.types import PyTree
+
+
+class FeatureShape(NamedTuple):
+    """What a compiled step knows of one feature in a batch."""
+
+    name: str
+    #: The name of the table that it reads.
+    table: str
+    #: The shape of its vectors over all processes, without `dim`.
+    shape: tuple[int, ...]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Ids:
-    """A prepared batch: an opaque pytree with three readable properties, all by feature name."""
+    """A batch from `Embedding.prepare`, as a pytree.
 
-    #: By stack, what its engine packed, or None.
-    _entries: list[Any]
-    _lengths: dict[str, Any]
-    _counts: Any
-    _members: tuple[tuple[Member, ...], ...] = field(metadata={"static": True})
-    _layout: str = field(metadata={"static": True})
+    Users read only `sequence_lengths`, `invalid_counts` and `truncated_counts`. The other members
+    are for the engines, and may change between releases.
+    """
+
+    #: For each stack, the ids as its engine packed them, or None if the batch has none for it.
+    packed: list[PyTree]
+    #: By the name of each sequence feature, int32 in the shape of its bags.
+    lengths: PyTree
+    #: int32 [features, 2]: the invalid and the truncated ids of each of `feature_names`.
+    counts: PyTree
+    #: For each stack, its features in the order in which they are packed.
+    features: tuple[tuple[FeatureShape, ...], ...] = field(metadata={"static": True})
+    #: A digest of the features and stacks of the `Embedding` that prepared it.
+    layout: str = field(metadata={"static": True})
 
     @property
     def sequence_lengths(self) -> dict[str, jax.Array]:
-        """For each sequence feature, how many positions of each sequence hold an id."""
-        return dict(self._lengths)
+        """By the name of each sequence feature, how many positions of each sequence hold an id."""
+        return dict(self.lengths)
 
     @property
     def invalid_counts(self) -> dict[str, jax.Array]:
-        """How many ids lay outside their table."""
-        return self._count(0)
+        """By feature name, how many ids lay outside their table."""
+        return self._counts_in(column=0)
 
     @property
     def truncated_counts(self) -> dict[str, jax.Array]:
-        """How many ids were cut off the end of sequences."""
-        return self._count(1)
+        """By feature name, how many ids were cut off the end of sequences."""
+        return self._counts_in(column=1)
 
-    def _count(self, column: int) -> dict[str, jax.Array]:
-        names = [name for members in self._members for name, _ in members]
-        return {name: self._counts[..., i, column] for i, name in enumerate(names)}
+    @property
+    def feature_names(self) -> list[str]:
+        """The features that the batch has, stack by stack."""
+        return [feature.name for features in self.features for feature in features]
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        """The first axes that stacking several batches has added, or () for a single batch."""
+        return self.counts.shape[:-2]
+
+    def _counts_in(self, column: int) -> dict[str, jax.Array]:
+        return {name: self.counts[..., row, column] for row, name in enumerate(self.feature_names)}

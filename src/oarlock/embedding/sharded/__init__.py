@@ -1,6 +1,11 @@
-"""Stacks that are spread over a mesh. The same kernels run inside each shard."""
+"""The engine for stacks that are split over a mesh. The same kernels run on each device.
+
+- `_placement` says which shard holds each row and column.
+- `_routing` lists, on the host, the distinct rows that each device's share of a batch needs.
+- `_exchange` fetches those rows from their shards, and sends their gradients back.
+- `_engine` joins these into a lookup and an update, and `_shard_io` loads and reads tables.
+"""
 
 from oarlock.embedding.sharded._engine import ShardedEngine
-from oarlock.embedding.sharded._placement import Grid
 
-__all__ = ["Grid", "ShardedEngine"]
+__all__ = ["ShardedEngine"]

@@ -1,277 +1,308 @@
-"""An Engine whose stack is spread over a mesh."""
+"""The engine for a stack that is split over a mesh.
 
+For a lookup, each device fetches the distinct rows of its share of the batch into a small table of
+its own, and pools its bags from that. An update goes the other way: a device sums its gradients
+into such a table, and sends one gradient for each row to the shards. So a row travels once for each
+device, however often it occurs.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
 
+from oarlock._base.types import HostArray, PyTree
 from oarlock.embedding import kernels
-from oarlock.embedding._batches import Batch
-from oarlock.embedding._engine import BLOCK_ELEMENTS, Engine, draw_rows, portable
-from oarlock.embedding._initial import Initializer
-from oarlock.embedding._layout import capacity_for
+from oarlock.embedding._engine import ShardLayout, TablePart
+from oarlock.embedding._gradients import GradientBatch
+from oarlock.embedding._layout import exchange_capacity
+from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Context, Kind, Segment, Storage, _lines
-from oarlock.embedding.prepare._flatten import Flat
-from oarlock.embedding.prepare._packing import entry_count
-from oarlock.embedding.sharded._exchange import STRATEGIES, Request
-from oarlock.embedding.sharded._placement import Grid, Home, Placement
-from oarlock.embedding.sharded._routing import Routed, route, split
+from oarlock.embedding.kernels import Context, Entries, Segment, StackConfig, Storage
+from oarlock.embedding.kernels.bits import GOLDEN_RATIO
+from oarlock.embedding.kernels.row_access import StoredArray
+from oarlock.embedding.prepare import FeatureIds, count_entries
+from oarlock.embedding.sharded import _routing
+from oarlock.embedding.sharded._exchange import EXCHANGES, Request, RowGradients
+from oarlock.embedding.sharded._placement import Placement
+from oarlock.embedding.sharded._routing import RoutedEntries
+from oarlock.embedding.sharded._shard_io import ShardIO
 from oarlock.optim import SGD
-from oarlock.optim._base import by_row
-from oarlock.runtime.placing import from_local
+from oarlock.optim.tables import for_column_shards
+
+#: The arrays of a `GradientBatch`, which are traced while its segments are static.
+_BatchArrays = tuple[RoutedEntries, list[Array]]
 
 
-class ShardedEngine(Engine):
-    """Each device fetches the distinct rows of its bags into a small table, and pools from that.
+class ShardedEngine:
+    """An `Engine` for a mesh of several devices. It packs a batch as `RoutedEntries`.
 
-    An update goes the other way, so a row travels once per device however often it occurs.
+    Raises:
+        ValueError: If the stack is split by columns, and its optimizer needs whole rows.
     """
 
-    def __init__(self, stack: Stack, grid: Grid) -> None:
-        super().__init__(stack)
-        self._grid = grid
-        self._placement = Placement(stack, grid)
-        self._exchange = STRATEGIES[self._placement.strategy](stack, self._placement)
-        self.width = self._placement.width
-        # One step of this rule on zeros leaves minus the sum of each row's gradients.
-        self._fetched = Kind(np.dtype(np.float32), SGD(1.0), None, stack.kind.native)
+    def __init__(self, stack: Stack, mesh: TableMesh) -> None:
+        self.stack = stack
+        self._mesh = mesh
+        self._placement = Placement(stack, mesh)
+        self._exchange = EXCHANGES[self._placement.strategy](self._placement, stack.dim)
+        self._io = ShardIO(stack, self._placement)
+        self._shard_config = _shard_config(stack, self._placement)
+        # This is the config of a device's small table. One step of its optimizer on a table of
+        # zeros leaves minus the sum of each row's gradients, so the update kernel can add them up.
+        self._local_config = StackConfig(
+            np.dtype(np.float32), SGD(1.0), None, stack.config.backends
+        )
 
-    def layout(self) -> tuple[Any, ...]:
-        placement, grid = self._placement, self._grid
-        return *super().layout(), placement.strategy, placement.homes, grid.axis, grid.mesh.shape
+    @property
+    def shard_layout(self) -> ShardLayout:
+        placement = self._placement
+        num_shards = 1 if placement.strategy == "replicated" else self._mesh.num_shards
+        return ShardLayout(placement.spec, num_shards, placement.rows, placement.width)
 
-    def shards(self) -> tuple[P, int, int]:
-        count = 1 if self._placement.strategy == "replicated" else self._grid.shards
-        return self._placement.spec, count, self._placement.rows
+    def table_part(self, table: Table, shard: int) -> TablePart:
+        return self._placement.table_part(table, shard)
 
-    def held(self, table: Table, shard: int) -> tuple[int, range, range]:
-        first_row, first_shard, spread = self._placement.homes[table.name]
-        ids, columns = range(table.rows), range(table.dim)
-        if self._placement.strategy == "columns":
-            columns = range(shard * self.width, min((shard + 1) * self.width, table.dim))
-        elif self._placement.strategy == "rows":
-            turn = (shard - first_shard) % self._grid.shards
-            ids = ids[turn::spread] if turn < spread else range(0)
-        return first_row, ids, columns
+    def signature(self) -> tuple[object, ...]:
+        placement = (self._placement.strategy, self._placement.locations)
+        return self.stack.signature(), placement, self._mesh.axis, self._mesh.mesh.shape
 
-    def entry_count(self, flats: Sequence[Flat]) -> int:
-        return max(1, *map(entry_count, split(flats, self._grid.local_devices)))
+    def count_entries(self, features: Sequence[FeatureIds]) -> int:
+        shares = _routing.split_by_device(features, self._mesh.num_local_devices)
+        return max(1, *(count_entries(share) for share in shares))
 
-    def pack(self, flats: Sequence[Flat], size: int) -> Routed:
-        return route(self.stack, self._placement, split(flats, self._grid.local_devices), size)
+    def pack(self, features: Sequence[FeatureIds], size: int) -> RoutedEntries:
+        shares = _routing.split_by_device(features, self._mesh.num_local_devices)
+        return _routing.route(self.stack, self._placement, shares, size)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def lookup(
         self,
         segments: tuple[Segment, ...],
         shapes: tuple[tuple[int, ...], ...],
         storage: Storage,
         context: Context,
-        entries: Routed,
+        packed: RoutedEntries,
     ) -> tuple[list[Array], Array]:
-        def on_device(storage: Storage, context: Context, routed: Routed) -> Any:
-            own_segments, request = self._request(segments, routed)
-            fetched, fence = self._exchange.fetch(storage, context, request)
-            arrays, _ = kernels.lookup(
-                self._fetched,
-                own_segments,
+        return self._lookup(segments, shapes, storage, context, packed)
+
+    def update(
+        self, storage: Storage, context: Context, batches: Sequence[GradientBatch]
+    ) -> Storage:
+        segments = tuple(batch.segments for batch in batches)
+        arrays = [(batch.packed, batch.grads) for batch in batches]
+        return self._update(segments, storage, context, arrays)
+
+    def squared_gradient_norm(self, batches: Sequence[GradientBatch]) -> Array:
+        segments = tuple(batch.segments for batch in batches)
+        arrays = [(batch.packed, batch.grads) for batch in batches]
+        return self._squared_gradient_norm(segments, arrays)
+
+    def ids_read(self, packed: RoutedEntries, table: Table) -> NDArray[np.integer]:
+        return _routing.ids_read(packed, self._placement, table)
+
+    def allocate(self, value: np.generic, row_shape: tuple[int, ...]) -> StoredArray:
+        return self._io.allocate(value, row_shape)
+
+    def initialize(self, weights: StoredArray, table: Table, seed: Array) -> StoredArray:
+        return self._io.initialize(weights, table, seed)
+
+    def write(
+        self, array: StoredArray, table: Table, first_id: int, values: Array | HostArray
+    ) -> StoredArray:
+        return self._io.write(array, table, first_id, values)
+
+    def read(
+        self,
+        storage: Storage,
+        clock: Array | None,
+        table: Table,
+        ids: NDArray[np.int32] | None,
+        *,
+        slots: bool,
+    ) -> PyTree:
+        return self._io.read(storage, clock, table, ids, slots=slots)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _lookup(
+        self,
+        segments: tuple[Segment, ...],
+        shapes: tuple[tuple[int, ...], ...],
+        storage: Storage,
+        context: Context,
+        packed: RoutedEntries,
+    ) -> tuple[list[Array], Array]:
+        def on_device(
+            storage: Storage, context: Context, packed: RoutedEntries
+        ) -> tuple[list[Array], Array]:
+            routed = _without_device_axis(packed)
+            request = self._request(segments, routed)
+            read = functools.partial(self._read_shard, storage, context)
+            fetched, fence = self._exchange.fetch(request, read, context.fence)
+            pooled, _ = kernels.lookup(
+                self._local_config,
+                self._local_segments(segments, len(request.rows)),
                 Storage(fetched, {}, None),
                 context._replace(clock=None),
-                request.routed.entries,
+                routed.entries,
             )
-            own = [(s[0] // self._grid.devices, *s[1:], self.stack.dim) for s in shapes]
-            return list(map(jnp.reshape, arrays, own)), fence
+            vectors = [
+                array.reshape(shape[0] // self._mesh.num_devices, *shape[1:], self.stack.dim)
+                for array, shape in zip(pooled, shapes, strict=True)
+            ]
+            return vectors, fence
 
-        batch = self._grid.by_device.spec
-        specs = self._placement.spec, P(), batch
-        return self._grid.run(on_device, specs, (batch, P()), storage, context, entries)
-
-    def update(self, storage: Storage, context: Context, batches: Sequence[Batch]) -> Storage:
-        segments = tuple(batch.segments for batch in batches)
-        return self._update(segments, storage, context, [batch[1:] for batch in batches])
+        batch = self._mesh.batch_sharding.spec
+        in_specs = (self._placement.spec, P(), batch)
+        return self._mesh.on_each_device(
+            on_device, in_specs, (batch, P()), storage, context, packed
+        )
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def _update(
         self,
-        segments: Sequence[tuple[Segment, ...]],
+        segments: tuple[tuple[Segment, ...], ...],
         storage: Storage,
         context: Context,
-        parts: Any,
+        batches: list[_BatchArrays],
     ) -> Storage:
-        def on_device(storage: Storage, context: Context, parts: Any) -> Storage:
+        def on_device(storage: Storage, context: Context, batches: list[_BatchArrays]) -> Storage:
             if self._placement.strategy != "replicated":
-                shard = lax.axis_index(self._grid.axis).astype(jnp.uint32)
-                context = context._replace(seed=context.seed + shard * np.uint32(0x9E3779B9))
-            if not parts:
-                return super(ShardedEngine, self).update(storage, context, [])
-            requests = [
-                self._summed(s, context, part) for s, part in zip(segments, parts, strict=True)
-            ]
-            return self._exchange.apply(storage, context, requests)
+                # Shards number their rows alike, so each needs rounding noise of its own. Copies
+                # of one shard must get the same.
+                shard = lax.axis_index(self._mesh.axis).astype(jnp.uint32)
+                context = context._replace(seed=context.seed + shard * GOLDEN_RATIO)
+            if not batches:
+                # There is nothing to exchange, but the optimizer updates idle rows.
+                no_entries = Entries(jnp.zeros(0, jnp.int32))
+                return kernels.update(self.stack.config, (), storage, context, no_entries, [])
+
+            def apply(storage: Storage, rows: Array, grads: Array) -> Storage:
+                segments, entries, flat_grads = self._shard_batch(rows, grads)
+                config = self._shard_config
+                return kernels.update(config, segments, storage, context, entries, flat_grads)
+
+            parts = self._sum_on_device(segments, batches, context)
+            return self._exchange.deliver(parts, apply, storage)
 
         spec = self._placement.spec
-        specs = spec, P(), self._grid.by_device.spec
-        return self._grid.run(on_device, specs, spec, storage, context, parts)
-
-    def _summed(self, segments: tuple[Segment, ...], context: Context, part: Any) -> Request:
-        own_segments, request = self._request(segments, part[0])
-        entries, wanted = request.routed.entries, request.routed.wanted
-        grads = [grad.reshape(-1, self.stack.dim) for grad in part[1]]
-        zeros = Storage(jnp.zeros((len(wanted), self.stack.dim), jnp.float32), {}, None)
-        sums = kernels.update(
-            self._fetched, own_segments, zeros, context._replace(clock=None), entries, grads
-        )
-        counted = kernels.counted_rows(own_segments, entries, len(wanted))
-        return request._replace(rows=jnp.where(counted, wanted, -1), grads=-sums.weights)
-
-    def squared_gradient_norm(self, batches: Sequence[Batch]) -> Array:
-        segments = tuple(batch.segments for batch in batches)
-        return self._squared_gradient_norm(segments, [batch[1:] for batch in batches])
+        in_specs = (spec, P(), self._mesh.batch_sharding.spec)
+        return self._mesh.on_each_device(on_device, in_specs, spec, storage, context, batches)
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _squared_gradient_norm(self, segments: Sequence[tuple[Segment, ...]], parts: Any) -> Array:
-        def on_device(parts: Any) -> Array:
-            context = Context(jnp.int32(0), None, jnp.int32(0), jnp.uint32(0))
-            requests = [
-                self._summed(s, context, part) for s, part in zip(segments, parts, strict=True)
-            ]
-            return self._exchange.squared_gradient_norm(requests)
-
-        return self._grid.run(on_device, (self._grid.by_device.spec,), P(), parts)
-
-    def ids_read(self, entries: Routed, table: Table) -> Any:
-        positions = np.arange(entries.wanted.shape[-1])
-        owners = (positions[:, None] >= entries.starts[..., None, 1:]).sum(-1)
-        first_row, first_shard, spread = self._placement.homes[table.name]
-        turns = (owners - first_shard) % self._grid.shards
-        ids = (entries.wanted.astype(np.int64) - first_row) * spread + turns
-        return np.unique(ids[(ids >= 0) & (ids < table.rows) & (turns < spread)])
-
-    def _request(
-        self, segments: Sequence[Segment], routed: Routed
-    ) -> tuple[tuple[Segment, ...], Request]:
-        """One device's segments, over its fetched rows, and its request for those."""
-        routed = jax.tree.map(lambda x: x[0], routed)
-        size, devices, shards = len(routed.wanted), self._grid.devices, self._grid.shards
-        own = tuple(Segment(s.first_bag // devices, s.bags // devices, 0, size) for s in segments)
-        optimizer = self.stack.kind.optimizer
-        if optimizer is not None and optimizer._moves_idle_rows:
-            # A row that waits for a later round would be taken for an idle one.
-            return own, Request(routed, size)
-        homes = {
-            first: self._placement.homes[name] for name, first in self.stack.first_rows.items()
-        }
-        bags = np.zeros(shards)
-        for segment in segments:
-            home = homes[segment.first_row]
-            bags[home.locate(np.arange(home.spread), shards)[0]] += segment.bags / home.spread
-        return own, Request(routed, capacity_for(size * bags.max() / max(bags.sum(), 1), size))
-
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def fill(self, value: Any, row_shape: tuple[int, ...]) -> Array:
-        def fill(shape: tuple[int, ...]) -> Array:
-            on_device = functools.partial(kernels.fill, self.stack.kind.native, shape)
-            return self._grid.run(on_device, (P(),), self._placement.spec, value)
-
-        platform = self._grid.mesh.devices.flat[0].platform
-        return _lines.make(platform, (self._placement.rows, *row_shape), fill)
-
-    def draw(self, stored: Array, table: Table, seed: Array) -> Array:
-        first_row, shard, spread = self._placement.homes[table.name]
-        seed = from_local(seed, self._grid.replicated)
-        return self._draw(
-            Initializer(table), spread, stored, seed, np.array([first_row, shard], np.int32)
-        )
-
-    @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
-    def _draw(
-        self, initializer: Initializer, spread: int, stored: Array, seed: Array, home: Array
+    def _squared_gradient_norm(
+        self, segments: tuple[tuple[Segment, ...], ...], batches: list[_BatchArrays]
     ) -> Array:
-        def on_device(stored: Array, seed: Array, home: Array) -> Array:
-            shard = lax.axis_index(self._grid.axis)
-            turn = (shard - home[1]) % self._grid.shards
-            column = shard * self.width if self._placement.strategy == "columns" else 0
+        mesh = self._mesh
 
-            def write(stored: Array) -> Array:
-                dtype, row = self.stack.kind.dtype, turn % spread
-                return draw_rows(stored, home[0], initializer, seed, dtype, row, spread, column)
+        def add_squares(total: Array, rows: Array, grads: Array) -> Array:
+            batch = self._shard_batch(rows, grads)
+            return total + kernels.squared_gradient_norm(*batch, self._placement.rows)
 
-            if self._placement.strategy == "rows" and spread == 1:
-                return lax.cond(turn == 0, write, lambda stored: stored, stored)
-            return write(stored)
+        def on_device(batches: list[_BatchArrays]) -> Array:
+            # No table is read or written, so there is nothing for the context to order or decay.
+            context = Context(jnp.int32(0), None, jnp.int32(0), jnp.uint32(0))
+            parts = self._sum_on_device(segments, batches, context)
+            total = self._exchange.deliver(parts, add_squares, jnp.zeros((), jnp.float32))
+            # Only the first copy of each shard counts, so that all devices get the same bits.
+            is_replicated = self._placement.strategy == "replicated"
+            for axis in mesh.all_axes if is_replicated else mesh.copy_axes:
+                total = jnp.where(lax.axis_index(axis) == 0, total, 0)
+            return lax.psum(total, mesh.all_axes)
 
-        spec = self._placement.spec
-        return self._grid.run(on_device, (spec, P(), P()), spec, stored, seed, home)
+        return mesh.on_each_device(on_device, (mesh.batch_sharding.spec,), P(), batches)
 
-    def write(self, stored: Array, table: Table, start: int, values: Any) -> Array:
-        ids = np.arange(start, start + len(values), dtype=np.int32)
-        return self._write(stored, values, self._placement.homes[table.name], ids)
+    def _sum_on_device(
+        self,
+        segments: Sequence[Sequence[Segment]],
+        batches: Sequence[_BatchArrays],
+        context: Context,
+    ) -> list[RowGradients]:
+        """Sums this device's gradients of each micro-batch into one for each distinct row."""
+        dim = self.stack.dim
+        parts = []
+        for batch_segments, (packed, grads) in zip(segments, batches, strict=True):
+            routed = _without_device_axis(packed)
+            request = self._request(batch_segments, routed)
+            size = len(request.rows)
+            local_segments = self._local_segments(batch_segments, size)
+            grads = [grad.reshape(-1, dim) for grad in grads]
+            negated = kernels.update(
+                self._local_config,
+                local_segments,
+                Storage(jnp.zeros((size, dim), jnp.float32), {}, None),
+                context._replace(clock=None),
+                routed.entries,
+                grads,
+            ).weights
+            assert isinstance(negated, Array)
+            # A row that only a skipped feature reads must not take a step.
+            has_gradient = kernels.touched_rows(local_segments, routed.entries, size)
+            parts.append(RowGradients(request, jnp.where(has_gradient, request.rows, -1), -negated))
+        return parts
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def _write(self, stored: Array, values: Array, home: Home, ids: Array) -> Array:
-        def on_device(stored: Array, values: Array, home: Home, ids: Array) -> Array:
-            is_own, rows = self._locate(home, ids)
-            values = lax.bitcast_convert_type(self._own_columns(values), stored.dtype)
-            rows = jnp.where(is_own, rows, len(stored) + jnp.arange(len(rows), dtype=jnp.int32))
-            order = jnp.argsort(rows)
-            return _lines.put(stored, rows[order], values[order])
+    def _request(self, segments: Sequence[Segment], routed: RoutedEntries) -> Request:
+        """Returns this device's request, with a capacity that suits the busiest shard."""
+        size = len(routed.distinct_rows)
+        if self.stack.config.updates_idle_rows:
+            # There must be only one round: a row that waited for another would be taken for idle.
+            return Request(routed.distinct_rows, routed.shard_offsets, capacity=size)
+        num_shards = self._mesh.num_shards
+        locations = {
+            first_row: self._placement.locations[table]
+            for table, first_row in self.stack.first_rows.items()
+        }
+        bags_by_shard = np.zeros(num_shards)
+        for segment in segments:
+            location = locations[segment.first_row]
+            shards, _ = location.locate(np.arange(location.stride), num_shards)
+            bags_by_shard[shards] += segment.bags / location.stride
+        expected_rows = size * bags_by_shard.max() / max(bags_by_shard.sum(), 1)
+        capacity = exchange_capacity(expected_rows, size)
+        return Request(routed.distinct_rows, routed.shard_offsets, capacity)
 
-        spec = self._placement.spec
-        return self._grid.run(on_device, (spec, P(), P(), P()), spec, stored, values, home, ids)
+    def _local_segments(self, segments: Sequence[Segment], size: int) -> tuple[Segment, ...]:
+        """Returns one device's share of the segments, which read its small table of `size` rows."""
+        devices = self._mesh.num_devices
+        return tuple(
+            Segment(segment.first_bag // devices, segment.bags // devices, first_row=0, rows=size)
+            for segment in segments
+        )
 
-    def read(self, storage: Storage, clock: Any, table: Table, slots: bool, ids: Any) -> Any:
-        count = table.rows if ids is None else len(ids)
-        size = min(max(1, BLOCK_ELEMENTS // table.dim), 1 << max(count - 1, 1).bit_length())
-        home, result = self._placement.homes[table.name], None
-        for start in range(0, max(count, 1), size):
-            own = slice(start, min(start + size, count))
-            block = np.arange(own.start, own.stop, dtype=np.int32) if ids is None else ids[own]
-            part = self._read(slots, storage, clock, home, np.pad(block, (0, size - len(block))))
-            if result is None:
-                result = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), part)
-            for whole, values in zip(jax.tree.leaves(result), jax.tree.leaves(part), strict=True):
-                whole[own] = np.asarray(values)[: len(block)]
-        return result
+    def _read_shard(self, storage: Storage, context: Context, rows: Array) -> tuple[Array, Array]:
+        """Looks up rows of this device's shard, given in any shape, without pooling them."""
+        segments = (Segment(0, rows.size, 0, self._placement.rows),)
+        entries = Entries(rows.ravel())
+        (vectors,), fence = kernels.lookup(self._shard_config, segments, storage, context, entries)
+        return vectors.reshape(*rows.shape, -1), fence
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _read(self, slots: bool, storage: Storage, clock: Any, home: Home, ids: Array) -> Any:
-        def on_device(storage: Storage, clock: Any, home: Home, ids: Array) -> Any:
-            is_own, rows = self._locate(home, ids)
+    def _shard_batch(self, rows: Array, grads: Array) -> GradientBatch:
+        """Presents the gradients that a shard has received as a batch with one row in each bag."""
+        segments = (Segment(0, rows.size, 0, self._placement.rows),)
+        grads = grads.reshape(rows.size, -1)
+        return GradientBatch(segments, Entries(rows.ravel()), [grads])
 
-            def assemble(x: Array) -> Array:
-                if self._placement.strategy == "rows":
-                    own = jnp.where(by_row(is_own, x), x.astype(jnp.float32), 0)
-                    return lax.psum(own, self._grid.axis).astype(x.dtype)
-                if self._placement.strategy == "columns" and x.ndim == 2:
-                    whole = lax.all_gather(x, self._grid.axis, axis=1, tiled=True)
-                    return whole[:, : self.stack.dim]
-                return x
 
-            part = kernels.take(storage, rows)
-            return jax.tree.map(assemble, portable(self.stack.kind, slots, part, clock))
+def _without_device_axis(packed: RoutedEntries) -> RoutedEntries:
+    """Drops the first axis, which inside `shard_map` has just this device's share."""
+    return jax.tree.map(lambda array: array[0], packed)
 
-        specs = self._placement.spec, P(), P(), P()
-        return self._grid.run(on_device, specs, P(), storage, clock, home, ids)
 
-    def _locate(self, home: Home, ids: Array) -> tuple[Array, Array]:
-        """Which of `ids` this device holds, and in which rows."""
-        owners, rows = home.locate(ids, self._grid.shards)
-        if self._placement.strategy != "rows":
-            return jnp.ones(len(ids), bool), rows
-        return owners == lax.axis_index(self._grid.axis), rows
-
-    def _own_columns(self, values: Array) -> Array:
-        if self._placement.strategy != "columns" or values.ndim == 1:
-            return values
-        # Padding with ones keeps an accumulator's unused columns finite.
-        padding = (0, 0), (0, self._grid.shards * self.width - self.stack.dim)
-        start = lax.axis_index(self._grid.axis) * self.width
-        padded = jnp.pad(values, padding, constant_values=1)
-        return lax.dynamic_slice_in_dim(padded, start, self.width, 1)
+def _shard_config(stack: Stack, placement: Placement) -> StackConfig:
+    """Returns the stack's config, with an optimizer that is right for one shard's part of a row."""
+    optimizer = stack.config.optimizer
+    if placement.strategy != "columns" or optimizer is None:
+        return stack.config
+    adapted = for_column_shards(optimizer, placement.mesh.axis, stack.dim)
+    if adapted is None:
+        raise ValueError(
+            f"Table {stack.name!r}: {type(optimizer).__name__} keeps state for whole rows, so the "
+            'table cannot be split by columns. Use sharding="rows".'
+        )
+    return dataclasses.replace(stack.config, optimizer=adapted)

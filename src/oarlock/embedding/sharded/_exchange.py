@@ -1,209 +1,238 @@
-"""Moves rows to the devices that want them, and gradients back. Runs inside `shard_map`.
+"""Moves rows to the devices that need them, and their gradients back. Runs inside `shard_map`.
 
-Each strategy can `fetch` the vectors of one device's wanted rows, and `apply` their gradients.
+There is one `Exchange` for each strategy. It only moves data: what a shard does with the rows that
+it is asked for, or with the gradients that it receives, is passed in as a function.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from oarlock.embedding import kernels
-from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Context, Entries, Segment, Storage
+from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding.sharded._placement import Placement
-from oarlock.embedding.sharded._routing import Routed
-from oarlock.optim import RowwiseAdagrad
 
-_NO_LIMIT = np.iinfo(np.int32).max
+_Carry = TypeVar("_Carry")
+#: It is past the end of any array, and above every row.
+_NOWHERE = np.iinfo(np.int32).max
 
 
 class Request(NamedTuple):
-    """One device's part in an exchange."""
+    """The rows that one device needs for its share of a batch."""
 
-    routed: Routed
-    #: The rows to send each owner at a time.
+    #: int32 [size]: distinct rows within their shard, by shard and then rising, padded with -1.
+    rows: Array
+    #: int32 [shards + 1]: where the rows of each shard start.
+    shard_offsets: Array
+    #: The most rows to send to one shard in a round.
     capacity: int
-    #: For an update: `wanted` with -1 for the rows that get no gradient, and their gradients.
-    rows: Any = None
-    grads: Any = None
 
 
-class Replicated:
-    """Every device has the whole stack, and applies everyone's gradients."""
+class RowGradients(NamedTuple):
+    """One device's gradients for the rows of a request."""
 
-    def __init__(self, stack: Stack, placement: Placement) -> None:
-        self.kind, self.dim = stack.kind, stack.dim
-        self.placement, self.grid = placement, placement.grid
-
-    def fetch(self, storage: Storage, context: Context, request: Request) -> tuple[Array, Array]:
-        return self._read(storage, context, request.routed.wanted)
-
-    def apply(self, storage: Storage, context: Context, requests: Sequence[Request]) -> Storage:
-        def write(storage: Storage, rows: Array, grads: Array) -> Storage:
-            return self._write(storage, context, rows, grads)
-
-        return self._deliver(requests, write, storage)
-
-    def squared_gradient_norm(self, requests: Sequence[Request]) -> Array:
-        def add(total: Array, rows: Array, grads: Array) -> Array:
-            stack_rows = self.placement.rows
-            return total + kernels.squared_gradient_norm(
-                (Segment(0, rows.size, 0, stack_rows),),
-                Entries(rows.ravel()),
-                [grads.reshape(rows.size, -1)],
-                stack_rows,
-            )
-
-        total = self._deliver(requests, add, jnp.zeros((), jnp.float32))
-        # Only the first copy of a shard counts, so that all devices get the same bits.
-        is_split = self.placement.strategy != "replicated"
-        for axis in self.grid.copy_axes if is_split else self.grid.axes:
-            total = jnp.where(lax.axis_index(axis) == 0, total, 0)
-        return lax.psum(total, self.grid.axes)
-
-    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
-        rows, grads = _joined(requests)
-        total = self.placement.rows
-        if total > self.grid.devices * len(rows):
-            return receive(carry, *lax.all_gather((rows, grads), self.grid.axes))
-        # The table is smaller than all devices' rows together. A last column counts the visits.
-        counted = jnp.pad(grads, ((0, 0), (0, 1)), constant_values=1)
-        dense = jnp.zeros((total, self.dim + 1), jnp.float32)
-        dense = dense.at[jnp.where(rows < 0, total, rows)].add(counted, mode="drop")
-        dense = lax.psum(dense, self.grid.axes)
-        rows = jnp.where(dense[:, -1] > 0, jnp.arange(total, dtype=jnp.int32), -1)
-        return receive(carry, rows, dense[:, :-1])
-
-    def _read(self, storage: Storage, context: Context, rows: Array) -> tuple[Array, Array]:
-        segments = (Segment(0, rows.size, 0, self.placement.rows),)
-        (vectors,), fence = kernels.lookup(
-            self.kind, segments, storage, context, Entries(rows.ravel())
-        )
-        return vectors.reshape(*rows.shape, -1), fence
-
-    def _write(self, storage: Storage, context: Context, rows: Array, grads: Array) -> Storage:
-        segments = (Segment(0, rows.size, 0, self.placement.rows),)
-        grads = grads.reshape(rows.size, -1)
-        return kernels.update(self.kind, segments, storage, context, Entries(rows.ravel()), [grads])
-
-    def _with_copies(self, *received: Array) -> Sequence[Array]:
-        if self.grid.copy_axes:
-            received = lax.all_gather(received, self.grid.copy_axes)
-        return received
-
-    def _swap(self, array: Array) -> Array:
-        """Sends `array[i]` to shard i; the result's `[i]` comes from shard i."""
-        return lax.all_to_all(array, self.grid.axis, 0, 0, tiled=True)
+    request: Request
+    #: The request's rows, with -1 for those that get no gradient.
+    rows: Array
+    #: float32 [size, dim]: the sum of each row's gradients on this device.
+    grads: Array
 
 
-class ByColumns(Replicated):
-    """Every shard has some columns of each row, so it sees all ids."""
-
-    def __init__(self, stack: Stack, placement: Placement) -> None:
-        super().__init__(stack, placement)
-        optimizer = self.kind.optimizer
-        if type(optimizer) is RowwiseAdagrad:
-            fields = {f.name: getattr(optimizer, f.name) for f in dataclasses.fields(optimizer)}
-            optimizer = _SplitRowwiseAdagrad(**fields, axis=self.grid.axis, dim=self.dim)
-            self.kind = dataclasses.replace(self.kind, optimizer=optimizer)
-        elif any(slot.per_row for slot in stack.slots.values()):
-            raise ValueError(
-                f"Table {stack.tables[0].name!r}: {type(optimizer).__name__} keeps state for whole "
-                'rows, so the table cannot be split by columns. Use sharding="rows".'
-            )
-
-    def fetch(self, storage: Storage, context: Context, request: Request) -> tuple[Array, Array]:
-        everyones = lax.all_gather(request.routed.wanted, self.grid.axis)
-        pieces, fence = self._read(storage, context, everyones)
-        return lax.collapse(self._swap(pieces).swapaxes(0, 1), 1)[:, : self.dim], fence
-
-    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
-        rows, grads = _joined(requests)
-        shards, width = self.grid.shards, self.placement.width
-        pieces = jnp.pad(grads, ((0, 0), (0, shards * width - self.dim))).reshape(-1, shards, width)
-        everyones = lax.all_gather(rows, self.grid.axis)
-        return receive(carry, *self._with_copies(everyones, self._swap(pieces.swapaxes(0, 1))))
+#: Reads this shard's rows, given in any shape. It returns [*shape, width] vectors and a fence.
+Read: TypeAlias = Callable[[Array], tuple[Array, Array]]
+#: Takes a carry, rows of this shard in any shape, and their [*shape, width] gradients, and returns
+#: the next carry. Rows may repeat, and are -1 where there is nothing.
+Receive: TypeAlias = Callable[[_Carry, Array, Array], _Carry]
 
 
-class ByRows(Replicated):
-    """Each row has one owner. Requests go in rounds of fixed size, and usually one is enough."""
+class Exchange(Protocol):
+    """The communication of one sharding strategy. All devices call each method together."""
 
-    def fetch(self, storage: Storage, context: Context, request: Request) -> tuple[Array, Array]:
-        wanted = request.routed.wanted
+    def fetch(self, request: Request, read: Read, fence: Array) -> tuple[Array, Array]:
+        """Returns the [size, dim] vectors of the request's rows, and a fence for all reads."""
 
-        def one_round(carry: tuple[Array, Array], sent: list[Array]) -> tuple[Array, Array]:
-            asked = self._swap(wanted.at[sent[0]].get(mode="fill", fill_value=-1))
-            vectors, fence = self._read(storage, context, asked)
-            return carry[0].at[sent[0]].set(self._swap(vectors), mode="drop"), carry[1] | fence
+    def deliver(
+        self, parts: Sequence[RowGradients], receive: Receive[_Carry], carry: _Carry
+    ) -> _Carry:
+        """Passes every device's gradients to `receive`, on each device that holds their rows.
 
-        empty = jnp.zeros((len(wanted), self.dim), jnp.float32)
-        return self._in_rounds([request], one_round, (empty, context.fence))
-
-    def _deliver(self, requests: Sequence[Request], receive: Any, carry: Any) -> Any:
-        def one_round(carry: Any, sent: list[Array]) -> Any:
-            pairs = list(zip(requests, sent, strict=True))
-            rows = [r.rows.at[at].get(mode="fill", fill_value=-1) for r, at in pairs]
-            grads = [r.grads.at[at].get(mode="clip") for r, at in pairs]
-            received = (self._swap(jnp.concatenate(parts, axis=1)) for parts in (rows, grads))
-            return receive(carry, *self._with_copies(*received))
-
-        return self._in_rounds(requests, one_round, carry)
-
-    def _in_rounds(
-        self, requests: Sequence[Request], one_round: Callable[[Any, list[Array]], Any], carry: Any
-    ) -> Any:
-        """Calls `one_round` with each request's [shards, capacity] positions in `wanted`.
-
-        An owner takes only the rows below the first that some device could not fit. So all of a
-        row's gradients arrive in the same round, and the optimizer sees their sum.
+        `receive` may be called several times, but all gradients of one row arrive in one call.
         """
 
-        def step(state: tuple[Any, list[Array], Any]) -> tuple[Any, list[Array], Any]:
-            _, cursors, carry = state
-            pending = [_pending(r, cursor) for r, cursor in zip(requests, cursors, strict=True)]
-            limits = jnp.stack([rows[:, -1] for _, rows in pending]).min(0)
-            if not fits:
-                limits = lax.pmin(limits, self.grid.axes)
-            goes = [rows[:, :-1] < limits[:, None] for _, rows in pending]
-            sent = [
-                jnp.where(go, at[:, :-1], _NO_LIMIT)
-                for go, (at, _) in zip(goes, pending, strict=True)
+
+class ReplicatedExchange:
+    """Every device has the whole stack, so it reads locally and receives everyone's gradients."""
+
+    def __init__(self, placement: Placement, dim: int) -> None:
+        self._mesh = placement.mesh
+        self._stack_rows = placement.rows
+        self._dim = dim
+
+    def fetch(self, request: Request, read: Read, fence: Array) -> tuple[Array, Array]:
+        return read(request.rows)
+
+    def deliver(
+        self, parts: Sequence[RowGradients], receive: Receive[_Carry], carry: _Carry
+    ) -> _Carry:
+        rows, grads = _concatenate(parts)
+        stack_rows = self._stack_rows
+        if stack_rows > self._mesh.num_devices * len(rows):
+            return receive(carry, *lax.all_gather((rows, grads), self._mesh.all_axes))
+        # The stack is smaller than all devices' lists together, so summing it whole moves less. An
+        # extra column counts each row's gradients, since their sum may be zero.
+        counted = jnp.pad(grads, ((0, 0), (0, 1)), constant_values=1)
+        dense = jnp.zeros((stack_rows, self._dim + 1), jnp.float32)
+        dense = dense.at[jnp.where(rows < 0, stack_rows, rows)].add(counted, mode="drop")
+        dense = lax.psum(dense, self._mesh.all_axes)
+        rows = jnp.where(dense[:, -1] > 0, jnp.arange(stack_rows, dtype=jnp.int32), -1)
+        return receive(carry, rows, dense[:, :-1])
+
+
+class ColumnExchange:
+    """Every shard has some columns of each row, so it sees the rows of all devices."""
+
+    def __init__(self, placement: Placement, dim: int) -> None:
+        self._mesh = placement.mesh
+        self._width = placement.width
+        self._dim = dim
+
+    def fetch(self, request: Request, read: Read, fence: Array) -> tuple[Array, Array]:
+        pieces, fence = read(lax.all_gather(request.rows, self._mesh.axis))
+        # [shards, size, width] becomes [size, shards * width], and then loses its padding.
+        pieces = _all_to_all(pieces, self._mesh)
+        return lax.collapse(pieces.swapaxes(0, 1), 1)[:, : self._dim], fence
+
+    def deliver(
+        self, parts: Sequence[RowGradients], receive: Receive[_Carry], carry: _Carry
+    ) -> _Carry:
+        rows, grads = _concatenate(parts)
+        num_shards = self._mesh.num_shards
+        padded = jnp.pad(grads, ((0, 0), (0, num_shards * self._width - self._dim)))
+        pieces = padded.reshape(-1, num_shards, self._width)
+        all_rows = lax.all_gather(rows, self._mesh.axis)
+        pieces = _all_to_all(pieces.swapaxes(0, 1), self._mesh)
+        return receive(carry, *_gather_from_copies(all_rows, pieces, self._mesh))
+
+
+class RowExchange:
+    """Each row is on one shard. Rows travel in rounds of a fixed size, usually just one."""
+
+    def __init__(self, placement: Placement, dim: int) -> None:
+        self._mesh = placement.mesh
+        self._dim = dim
+
+    def fetch(self, request: Request, read: Read, fence: Array) -> tuple[Array, Array]:
+        def one_round(carry: tuple[Array, Array], sent: list[Array]) -> tuple[Array, Array]:
+            fetched, fence = carry
+            (positions,) = sent
+            rows = request.rows.at[positions].get(mode="fill", fill_value=-1)
+            vectors, new_fence = read(_all_to_all(rows, self._mesh))
+            vectors = _all_to_all(vectors, self._mesh)
+            return fetched.at[positions].set(vectors, mode="drop"), fence | new_fence
+
+        fetched = jnp.zeros((len(request.rows), self._dim), jnp.float32)
+        return self._in_rounds([request], one_round, (fetched, fence))
+
+    def deliver(
+        self, parts: Sequence[RowGradients], receive: Receive[_Carry], carry: _Carry
+    ) -> _Carry:
+        def one_round(carry: _Carry, sent: list[Array]) -> _Carry:
+            pairs = list(zip(parts, sent, strict=True))
+            rows = [part.rows.at[at].get(mode="fill", fill_value=-1) for part, at in pairs]
+            grads = [part.grads.at[at].get(mode="clip") for part, at in pairs]
+            received_rows = _all_to_all(jnp.concatenate(rows, axis=1), self._mesh)
+            received_grads = _all_to_all(jnp.concatenate(grads, axis=1), self._mesh)
+            return receive(carry, *_gather_from_copies(received_rows, received_grads, self._mesh))
+
+        return self._in_rounds([part.request for part in parts], one_round, carry)
+
+    def _in_rounds(
+        self,
+        requests: Sequence[Request],
+        one_round: Callable[[_Carry, list[Array]], _Carry],
+        carry: _Carry,
+    ) -> _Carry:
+        """Calls `one_round` until every row of every request has been sent.
+
+        It gets the carry and, for each request, the [shards, capacity] positions of the rows to
+        send to each shard, with `_NOWHERE` in the unused places.
+
+        In a round, a shard takes only the rows below the first that some device could not fit. So
+        all of a row's gradients arrive in the same round, and the optimizer sees their sum.
+        """
+        needs_one_round = all(request.capacity >= len(request.rows) for request in requests)
+
+        def advance(progress: _Progress[_Carry]) -> _Progress[_Carry]:
+            windows = [
+                _next_window(request, cursors)
+                for request, cursors in zip(requests, progress.cursors, strict=True)
             ]
-            cursors = [c + go.sum(1, jnp.int32) for c, go in zip(cursors, goes, strict=True)]
-            return (limits < _NO_LIMIT).any(), cursors, one_round(carry, sent)
+            # For each shard, the lowest row that does not fit in this round.
+            limits = jnp.stack([window.rows[:, -1] for window in windows]).min(0)
+            if not needs_one_round:
+                limits = lax.pmin(limits, self._mesh.all_axes)
+            sent = []
+            next_cursors = []
+            for window, cursors in zip(windows, progress.cursors, strict=True):
+                is_sent = window.rows[:, :-1] < limits[:, None]
+                sent.append(jnp.where(is_sent, window.positions[:, :-1], _NOWHERE))
+                next_cursors.append(cursors + is_sent.sum(1, jnp.int32))
+            has_more = (limits < _NOWHERE).any()
+            return _Progress(has_more, next_cursors, one_round(progress.carry, sent))
 
-        fits = all(request.capacity >= len(request.routed.wanted) for request in requests)
-        start = np.True_, [request.routed.starts[:-1] for request in requests], carry
-        return (step(start) if fits else lax.while_loop(lambda state: state[0], step, start))[2]
+        start = _Progress(np.True_, [request.shard_offsets[:-1] for request in requests], carry)
+        if needs_one_round:
+            return advance(start).carry
+        return lax.while_loop(lambda progress: progress.has_more, advance, start).carry
 
 
-STRATEGIES = {"replicated": Replicated, "columns": ByColumns, "rows": ByRows}
+#: By strategy, what makes an exchange from a stack's placement and the width of its whole rows.
+EXCHANGES: dict[str, Callable[[Placement, int], Exchange]] = {
+    "replicated": ReplicatedExchange,
+    "columns": ColumnExchange,
+    "rows": RowExchange,
+}
 
 
-def _pending(request: Request, cursors: Array) -> tuple[Array, Array]:
-    """For each owner, the next `capacity + 1` positions and their rows."""
-    routed = request.routed
+class _Progress(NamedTuple, Generic[_Carry]):
+    """The state of the loop over rounds."""
+
+    #: Whether any device has rows left to send. All devices agree on it.
+    has_more: Array | np.bool_
+    #: For each request, int32 [shards]: the position of the next row to send to each shard.
+    cursors: list[Array]
+    carry: _Carry
+
+
+class _Window(NamedTuple):
+    """For each shard, a request's next `capacity` rows and the first that would not fit."""
+
+    #: Both are int32 [shards, capacity + 1]. Past a shard's last row, `rows` is `_NOWHERE`.
+    positions: Array
+    rows: Array
+
+
+def _next_window(request: Request, cursors: Array) -> _Window:
     positions = cursors[:, None] + jnp.arange(request.capacity + 1, dtype=jnp.int32)[None]
-    rows = routed.wanted.at[positions].get(mode="clip")
-    return positions, jnp.where(positions < routed.starts[1:, None], rows, _NO_LIMIT)
+    rows = request.rows.at[positions].get(mode="clip")
+    is_of_shard = positions < request.shard_offsets[1:, None]
+    return _Window(positions, jnp.where(is_of_shard, rows, _NOWHERE))
 
 
-def _joined(requests: Sequence[Request]) -> tuple[Array, Array]:
-    return jnp.concatenate([r.rows for r in requests]), jnp.concatenate([r.grads for r in requests])
+def _concatenate(parts: Sequence[RowGradients]) -> tuple[Array, Array]:
+    rows = jnp.concatenate([part.rows for part in parts])
+    return rows, jnp.concatenate([part.grads for part in parts])
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _SplitRowwiseAdagrad(RowwiseAdagrad):
-    """Takes its mean over all shards' columns, which the C++ kernel cannot."""
+def _all_to_all(array: Array, mesh: TableMesh) -> Array:
+    """Sends `array[i]` to shard i. Item i of the result comes from shard i."""
+    return lax.all_to_all(array, mesh.axis, 0, 0, tiled=True)
 
-    axis: str
-    dim: int
 
-    def _mean_square(self, g: Array) -> Array:
-        columns = lax.axis_index(self.axis) * g.shape[1] + jnp.arange(g.shape[1])
-        squares = jnp.where(columns[None] < self.dim, g * g, 0).sum(1, keepdims=True)
-        return lax.psum(squares, self.axis) / self.dim
+def _gather_from_copies(rows: Array, grads: Array, mesh: TableMesh) -> tuple[Array, Array]:
+    """Adds what the other copies of this shard have received, so that all take the same step."""
+    if not mesh.copy_axes:
+        return rows, grads
+    return lax.all_gather((rows, grads), mesh.copy_axes)

@@ -19,11 +19,12 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 
+// Fails the call with `message` unless a condition holds. Guarded turns that into an XLA error.
 void Require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-// Exceptions must not cross into XLA.
+// Runs `body`, and returns any exception as an error, because none may cross into XLA.
 template <class Body>
 ffi::Error Guarded(Body body) {
   try {
@@ -41,6 +42,7 @@ int64_t Count(const Buffer& buffer) {
   return static_cast<int64_t>(buffer.element_count());
 }
 
+// Returns the data of a buffer, after checking that it holds exactly `count` floats.
 float* FloatData(const ffi::AnyBuffer& buffer, int64_t count) {
   Require(buffer.element_type() == ffi::F32 && Count(buffer) == count,
           "a buffer has the wrong type or size");
@@ -108,11 +110,14 @@ Batch ParseBatch(const Table& table, const Ints& rows, const Ints& offsets, cons
   return batch;
 }
 
-// Waking another thread costs more than a few thousand rows do.
+// Returns how many threads some rows are worth. Waking another thread costs more
+// than a few thousand rows do.
 int64_t ThreadsFor(ffi::ThreadPool& pool, int64_t rows, int64_t dim) {
   return std::max<int64_t>(1, std::min(pool.num_threads(), rows * (dim + 16) / 65536));
 }
 
+// Runs all tasks of a job, with vectors of at most `lanes` floats. A job has TaskCount() and
+// Run<kLanes>(task), and its tasks are independent.
 template <class Job>
 void RunJob(ffi::ThreadPool& pool, int64_t threads, int32_t lanes, const Job& job) {
   lanes = std::min(lanes, SupportedLanes());
@@ -120,6 +125,7 @@ void RunJob(ffi::ThreadPool& pool, int64_t threads, int32_t lanes, const Job& jo
   if (!ParallelFor(pool, threads, job.TaskCount(), body)) throw std::bad_alloc();
 }
 
+// The fence operand only orders this call after others. The fence that it returns is zero too.
 ffi::Error Lookup(ffi::ThreadPool pool, int32_t lanes, int32_t format,
                   ffi::Span<const int64_t> segments, Ints /*fence*/, Floats clock, Ints rows,
                   Ints offsets, Floats weights, Floats scales, Floats quantization,
@@ -137,7 +143,8 @@ ffi::Error Lookup(ffi::ThreadPool pool, int32_t lanes, int32_t format,
   });
 }
 
-// `results` alias the first of `rest`; the gradients follow.
+// Updates the stack in place. `rest` starts with its arrays, which `results` alias, and ends with
+// a gradient for each segment.
 ffi::Error Update(ffi::ThreadPool pool, int32_t lanes, int32_t format,
                   ffi::Span<const int64_t> segments, int32_t rule, bool idle_rows, Ints /*fence*/,
                   Floats clock, Ints rows, Ints offsets, Floats weights, Floats scales,
@@ -190,7 +197,7 @@ ffi::Error Fill(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> pattern,
   });
 }
 
-// Each buffer is [examples, fields, dim].
+// Lists the fields of all buffers, each of which is [examples, fields, dim].
 std::vector<Field> ParseFields(const std::vector<ffi::AnyBuffer>& buffers, int64_t examples,
                                int64_t dim) {
   std::vector<Field> fields;
@@ -203,6 +210,7 @@ std::vector<Field> ParseFields(const std::vector<ffi::AnyBuffer>& buffers, int64
   return fields;
 }
 
+// Without `results` it writes `dots`. With them, it reads `dots` as the gradient of the products.
 ffi::Error RunDots(ffi::ThreadPool& pool, int32_t lanes, const Floats& dots,
                    const ffi::RemainingArgs& vectors, const std::vector<ffi::AnyBuffer>& results) {
   return Guarded([&] {
@@ -237,7 +245,8 @@ auto BindStack() {
   return BindLanes().Attr<int32_t>("format").Attr<ffi::Span<const int64_t>>("segments");
 }
 
-// The fence, the clock, the batch's four arrays, and the kernel's own parameters.
+// Binds the fence, the clock, the batch's four arrays, and one array of parameters: the
+// quantization of a lookup, or the hyperparameters of an update.
 template <class Binding>
 auto BindBatch(Binding binding) {
   return std::move(binding)

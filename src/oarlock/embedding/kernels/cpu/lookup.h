@@ -12,6 +12,7 @@ struct Quantization {
   float lower, upper, step;  // step is 0 without quantization
 };
 
+// Each task pools a run of bags of one segment, so no two tasks write the same vector.
 class LookupJob {
  public:
   LookupJob(const Table& table, const Batch& batch, Quantization quantization)
@@ -62,7 +63,8 @@ class LookupJob {
     int64_t first_bag, last_bag;
   };
 
-  // Holds copies, so that the compiler can keep them in registers across stores.
+  // The terms that SumRows adds, for rows that need no conversion. It holds copies of what it
+  // reads, so that the compiler can keep them in registers across stores.
   struct StoredRows {
     const int32_t* rows;
     const float *weights, *table;
@@ -79,6 +81,7 @@ class LookupJob {
     float Weight(int64_t i) const { return weights ? weights[i] * scale : scale; }
   };
 
+  // Pools a bag whose rows must first be widened, decayed or quantized.
   void PoolConverted(const Segment& segment, int64_t bag, float* scratch, float* out) const {
     const int64_t dim = table_.dim;
     std::fill_n(out, dim, 0.0f);
@@ -94,6 +97,7 @@ class LookupJob {
     }
   }
 
+  // Returns a row as a lookup sees it, using `scratch` if that differs from what is stored.
   const float* Read(int64_t row, float* scratch) const {
     const float* values = table_.Widen(row, scratch);
     if (table_.stamps) {

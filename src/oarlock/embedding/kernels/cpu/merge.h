@@ -9,7 +9,7 @@
 
 namespace oarlock {
 
-// The share of one table's rows that a single task owns.
+// The rows of one table that a task updates: those whose hash falls in `part` of `parts`.
 struct Share {
   const std::vector<const Segment*>* segments;  // all of the table's
   int64_t entries;                              // in those segments
@@ -20,7 +20,7 @@ struct Share {
 // [Begin(g), End(g)). Terms keep their batch order, so sums do not depend on the thread count.
 class Groups {
  public:
-  // A bag, or an entry that has a weight of its own.
+  // A gradient and its factor. A bag's entries share one, unless they have weights.
   struct Source {
     const float* gradient;
     float weight;
@@ -31,7 +31,7 @@ class Groups {
     uint32_t source;
   };
 
-  // What SumRows needs.
+  // The sorted terms, in the form that SumRows adds up.
   struct Terms {
     const Term* terms;
     const Source* sources;
@@ -67,6 +67,7 @@ class Groups {
 
   static int BitWidth(uint64_t value) { return 64 - __builtin_clzll(value | 1); }
 
+  // Makes a term for each entry whose row is in the share, and returns their number.
   int64_t Collect(const Batch& batch, const Share& share, int64_t dim) {
     const uint64_t part = share.part, parts = share.parts;
     const int32_t* rows = batch.rows;
@@ -104,7 +105,8 @@ class Groups {
     return count;
   }
 
-  // By id, from the lowest digit up. Few terms take small digits, as each pass clears its counts.
+  // Sorts the terms by id, from the lowest digit up. With few terms it uses small digits, because
+  // each pass has to clear a counter for every value of a digit.
   void Sort(int64_t count, int64_t rows) {
     const int id_bits = std::min(BitWidth(rows - 1), 31);
     const int most = std::clamp(BitWidth(count), 4, kMaxDigitBits);
@@ -129,7 +131,7 @@ class Groups {
     }
   }
 
-  // Finds where each id starts.
+  // Finds where each run of equal ids starts, and pads the terms for the look-ahead.
   void Divide(int64_t count) {
     Term* terms = AtLeast(terms_, count + kLookAhead);
     int32_t* starts = AtLeast(starts_, count + 1);

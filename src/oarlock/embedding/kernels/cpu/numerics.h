@@ -57,7 +57,7 @@ inline float Pow(float x, float exponent) {
   return power * fraction + power + (x - x);
 }
 
-// Mix and Noise, and the 16-bit conversions below, match _bits.py bit for bit.
+// Mix and Noise, and the 16-bit conversions below, match ../bits.py bit for bit.
 inline uint32_t Mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;

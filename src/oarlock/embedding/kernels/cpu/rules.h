@@ -9,7 +9,7 @@
 
 namespace oarlock {
 
-// In the order of _RULES in _native.py, which also lists each rule's own parameters.
+// In the order of _RULES in _rules.py.
 enum class Rule : int32_t {
   kSGD,
   kMomentum,
@@ -22,13 +22,14 @@ enum class Rule : int32_t {
   kFTRL,
 };
 
+// The hyperparameters at one step. `own` holds those of the rule, as _rules.py lists them.
 struct Hyper {
   float learning_rate, weight_decay;
   float gradient_lower, gradient_upper, weight_lower, weight_upper;
   float own[8];
 };
 
-// One row under one step.
+// The weights, the summed gradient and the slots of the row that is being updated.
 struct RowStep {
   int64_t dim;
   float* w;
@@ -37,7 +38,7 @@ struct RowStep {
   float weight_decay;
   float row_sum, row_rate;  // row-wise Adagrad's new accumulator, and the rate over its root
 
-  // w[j] += change(j), less the decoupled decay.
+  // Adds change(j) to each w[j], and subtracts the decoupled weight decay.
   template <class Change>
   void Add(Change change) const {
     OARLOCK_SIMD
@@ -181,7 +182,7 @@ inline void Apply(Rule rule, const RowStep r, const Hyper& h) {
   }
 }
 
-// The slots that Apply reads, or -1 for an unknown rule.
+// Returns how many slots Apply reads, or -1 for an unknown rule.
 inline int SlotsNeeded(Rule rule) {
   constexpr int kCounts[] = {0, 1, 1, 1, 2, 2, 2, 2, 2};
   const auto index = static_cast<uint32_t>(rule);

@@ -1,4 +1,4 @@
-// Views of a stack of tables and of a batch of ids. _types.py describes the arrays.
+// Views of a stack of tables and of a batch of ids. ../base.py describes the arrays.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@ namespace oarlock {
 
 enum class Format : int32_t { kFloat32, kBFloat16, kFloat16 };
 
+// One array of optimizer state.
 struct SlotView {
   float* data = nullptr;
   int64_t width = 0;  // dim, or 1 for a slot that is kept per row
@@ -18,6 +19,8 @@ struct SlotView {
   float* Row(int64_t row) const { return data + row * width; }
 };
 
+// A whole stack: its weights, its slots and, with l2, the clock and the stamps. A stamp is the
+// value of the clock up to which its row has decayed. Both have a high and a low part.
 struct Table {
   static constexpr int kMaxSlots = 3;
 
@@ -39,20 +42,21 @@ struct Table {
     if (stamps) __builtin_prefetch(stamps + 2 * row);
   }
 
-  // The row as float32: the stored row itself, or else `scratch` filled with it.
+  // Returns the row as float32: the stored row itself, or else `scratch` filled with it.
   float* Widen(int64_t row, float* scratch) const {
     if (format == Format::kFloat32) return FloatRow(row);
     if (format == Format::kBFloat16) return WidenAs<BFloat16>(ShortRow(row), scratch);
     return WidenAs<Float16>(ShortRow(row), scratch);
   }
 
-  // Stores what Widen returned, rounding at random.
+  // Stores what Widen returned, with stochastic rounding. A float32 row is already in place.
   void Narrow(int64_t row, const float* values, uint32_t seed) const {
     if (format == Format::kBFloat16) NarrowAs<BFloat16>(row, values, seed);
     if (format == Format::kFloat16) NarrowAs<Float16>(row, values, seed);
   }
 
-  // out = w with the l2 decay that the row has missed. Slot 0, if any, is the accumulator.
+  // Writes `w` to `out` with the l2 decay that the row has missed. Slot 0, if there is one, is
+  // Adagrad's accumulator.
   void CatchUp(int64_t row, const float* w, float* out) const {
     const float elapsed = (clock[0] - stamps[2 * row]) + (clock[1] - stamps[2 * row + 1]);
     const int64_t n = dim;
@@ -101,6 +105,7 @@ struct Segment {
   }
 };
 
+// Bags of ids as compressed sparse rows. Each id in a bag is an entry.
 struct Batch {
   const int32_t* rows;
   int64_t size;

@@ -12,7 +12,7 @@
 
 namespace oarlock {
 
-// Everything that one step does to some rows.
+// Applies one step to a few rows: pending l2 decay, the clips, the rule and the rounding.
 struct RowUpdate {
   static constexpr int64_t kMaxRows = 16;
 
@@ -27,7 +27,8 @@ struct RowUpdate {
     ClipAll(g, count * dim, hyper.gradient_lower, hyper.gradient_upper);
     float sums[kMaxRows] = {}, rates[kMaxRows] = {};
     if (rule == Rule::kRowwiseAdagrad) {
-      // A row at a time, each would wait for its own chain of a sum, a root and a division.
+      // The rates of all rows are computed together. One at a time, each row would wait for its
+      // chain of a sum, a root and a division.
       for (int64_t k = 0; k < count; ++k) {
         sums[k] = *table.slots[0].Row(rows[k]) + MeanSquare(g + k * dim, dim);
       }
@@ -57,7 +58,7 @@ struct RowUpdate {
   }
 };
 
-// Each row belongs to exactly one task, so tasks need no locks.
+// Updates the rows of a batch. Each row belongs to exactly one task, so tasks need no locks.
 class UpdateJob {
  public:
   // `touched`, unless null, gets a 1 for every row written.
@@ -122,7 +123,7 @@ class UpdateJob {
   static constexpr int64_t kLookAhead = 12;
   static constexpr int64_t kBlockFloats = 2048;  // well within the first-level cache
 
-  // Kept between steps: fresh buffers would cost page faults every time.
+  // The buffers are kept between steps, because fresh ones would cost page faults every time.
   __attribute__((noinline)) static Groups& ThreadGroups() {
     thread_local Groups groups;
     return groups;

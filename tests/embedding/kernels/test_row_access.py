@@ -5,26 +5,31 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.embedding._initial import _POSITIONAL, _with_origin, table_seed
-from oarlock.embedding.kernels import _lines
-from tests.embedding.test_sharded import assert_same, portable, random_batches, train
+from oarlock.embedding._initializers import positional_key, table_seed
+from oarlock.embedding.kernels import row_access
+from tests.embedding.helpers import assert_same, portable, random_batches, train
 from tests.oracle import OPTIMIZERS
 from tests.training.models import ADAM, assert_equal, mesh_of
 
 
 @pytest.fixture
 def pack(monkeypatch):
-    return lambda wanted: monkeypatch.setattr(_lines, "_PLATFORMS", ("cpu", "gpu") * wanted)
+    """Turns packing on or off for the devices that the tests have."""
+
+    def set_packing(is_on):
+        monkeypatch.setattr(row_access, "PACKING_PLATFORMS", ("cpu", "gpu") if is_on else ())
+
+    return set_packing
 
 
 def features_for(dim, name, **options):
-    # With an odd number of rows, the second table starts in the middle of a line.
+    # With an odd number of rows, the second table starts in the middle of a pair.
     tables = [ol.Table(f"t{rows}", rows, dim, OPTIMIZERS[name], **options) for rows in (41, 99)]
     return {table.name: ol.Feature(table) for table in tables}
 
 
 @pytest.mark.parametrize(
-    ("dim", "name", "precision", "lines"),
+    ("dim", "name", "precision", "packed_shape"),
     [
         (57, "adagrad-l2", "float32", (70, 128)),
         (64, "adam-non-lazy", "float32", (70, 128)),
@@ -33,14 +38,14 @@ def features_for(dim, name, **options):
     ],
     ids=str,
 )
-def test_packed_rows_train_as_plain_ones_do(pack, dim, name, precision, lines):
+def test_packed_rows_train_as_plain_ones_do(pack, dim, name, precision, packed_shape):
     features = features_for(dim, name, dtype=precision)
     batches = random_batches(features, 3)
     expected = train(features, batches, kernels="xla")
     pack(True)
     assert_same(train(features, batches), expected)
     state = jax.eval_shape(ol.Embedding(features).init, jax.random.key(0))
-    assert state.storages[0].weights.lines.shape == lines
+    assert state.storages[0].weights.data.shape == packed_shape
 
 
 @pytest.mark.parametrize(("sharding", "dim"), [("rows", 60), ("columns", 119)])
@@ -61,7 +66,7 @@ def test_packed_shards_take_and_give_the_same_values(pack, tmp_path, sharding, d
     assert_equal(trainer_on(2)[1], trained)
     given = {"t99": np.arange(98.0 * dim).reshape(98, dim)}
     state = embedding.init(jax.random.key(0), weights=given)
-    assert isinstance(state.storages[0].weights, _lines.Lines)
+    assert isinstance(state.storages[0].weights, row_access.PackedRows)
     assert_equal(embedding.weights(state, "t99")[:98], given["t99"])
     pack(False)
     assert_equal(trainer_on(1)[1], trained)
@@ -74,10 +79,10 @@ def test_initial_values_drawn_in_blocks_are_those_of_one_call(pack, monkeypatch,
         return jax.random.uniform(scale) * jax.random.normal(values, shape, dtype)
 
     pack(True)
-    monkeypatch.setattr("oarlock.embedding._engine.BLOCK_ELEMENTS", 3 * dim)
+    monkeypatch.setattr("oarlock.embedding._row_io.BLOCK_ELEMENTS", 3 * dim)
     table, key = ol.Table("t", 23, dim, initializer=initializer, sharding="rows"), jax.random.key(0)
     embedding = ol.Embedding(ol.Feature(table), mesh_of(devices))
-    whole = jax.random.wrap_key_data(_with_origin(table_seed(key, "t")), impl=_POSITIONAL)
+    whole = positional_key(table_seed(key, "t"))
     assert_same(
         embedding.weights(embedding.init(key), "t"), initializer(whole, (23, dim), "float32")
     )

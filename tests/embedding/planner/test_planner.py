@@ -1,3 +1,5 @@
+"""Plans against exhaustive search and compiled programs, and the refusal of what cannot fit."""
+
 import dataclasses
 import itertools
 
@@ -10,10 +12,10 @@ import pytest
 import oarlock as ol
 from oarlock.cost import Traffic, host
 from tests.cost.helpers import CPU, compiled_bytes, floats
+from tests.embedding.helpers import SHARDINGS, wide
 from tests.training.models import mesh_of
 
 ADAGRAD, ROW_WISE = ol.optim.Adagrad(0.1), ol.optim.RowwiseAdagrad(0.1)
-SHARDINGS = "replicated", "table", "rows", "columns"
 
 
 def embedding_of(tables, mesh=None, traffic=None, **changes):
@@ -21,7 +23,7 @@ def embedding_of(tables, mesh=None, traffic=None, **changes):
     return ol.Embedding(features, mesh, traffic=traffic)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, wide(2), wide(3)])
 def test_a_plan_is_within_5_percent_of_the_best_of_all(seed):
     rng = np.random.default_rng(seed)
     tables = [

@@ -1,4 +1,4 @@
-"""Finds the compiled C++ kernels and registers them with XLA."""
+"""Finds the compiled C++ kernels, and registers them with XLA."""
 
 import ctypes
 import functools
@@ -9,21 +9,36 @@ from importlib import resources
 import jax
 import jaxlib.version
 
-PATH = resources.files(__package__) / "liboarlock_kernels.so"
-_HANDLERS = [f"oarlock_{name}" for name in ("lookup", "update", "fill", "dots", "dots_gradient")]
+PATH = resources.files("oarlock.embedding.kernels") / "liboarlock_kernels.so"
+
+_HANDLERS = (
+    "oarlock_lookup",
+    "oarlock_update",
+    "oarlock_fill",
+    "oarlock_dots",
+    "oarlock_dots_gradient",
+)
+#: By the number of floats in a vector register.
 _INSTRUCTION_SETS = {4: "128-bit vectors", 8: "AVX2", 16: "AVX-512"}
 
 
 @dataclass(frozen=True)
 class Library:
-    #: Floats per vector on this CPU, or 0 if the kernels cannot be used.
+    """The outcome of loading the kernels."""
+
+    #: The floats in a vector register of this CPU, or 0 if the kernels cannot be used.
     lanes: int
-    #: The instruction set, or why there is none.
+    #: The name of the instruction set, or why the kernels cannot be used.
     detail: str
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.lanes > 0
 
 
 @functools.cache
 def load() -> Library:
+    """Loads and registers the kernels, once. A failure is reported in the result, not raised."""
     if not PATH.is_file():
         return Library(
             0,
@@ -35,13 +50,14 @@ def load() -> Library:
     except OSError as error:
         return Library(0, f"the C++ kernels did not load ({error}); reinstall Oarlock")
     library.oarlock_jaxlib.restype = ctypes.c_char_p
-    built, running = library.oarlock_jaxlib().decode(), jaxlib.version.__version__
+    built_for = library.oarlock_jaxlib().decode()
+    installed = jaxlib.version.__version__
     # Registering a handler from newer headers would break JAX's whole CPU backend.
-    if _release(built) > _release(running):
+    if _release_numbers(built_for) > _release_numbers(installed):
         return Library(
             0,
-            f"the C++ kernels were built for jaxlib {built}, newer than the installed {running}; "
-            "reinstall Oarlock",
+            f"the C++ kernels were built for jaxlib {built_for}, newer than the installed "
+            f"{installed}; reinstall Oarlock",
         )
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
@@ -49,5 +65,5 @@ def load() -> Library:
     return Library(lanes, _INSTRUCTION_SETS[lanes])
 
 
-def _release(version: str) -> list[int]:
+def _release_numbers(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]

@@ -12,7 +12,7 @@ import pytest
 
 import oarlock as ol
 from oarlock.embedding import kernels as interface
-from oarlock.embedding.kernels import _library
+from oarlock.embedding.kernels.cpu import library
 from tests.oracle import OPTIMIZERS
 
 pytestmark = pytest.mark.backends("cpu")
@@ -30,7 +30,7 @@ print(hashlib.sha256(np.asarray(embedding.weights(state, "t"))).hexdigest())
 
 
 def tampered(ids, **changes):
-    return dataclasses.replace(ids, _entries=[ids._entries[0]._replace(**changes)])
+    return dataclasses.replace(ids, packed=[ids.packed[0]._replace(**changes)])
 
 
 def two_tables(kernels):
@@ -123,8 +123,8 @@ def test_many_kernels_at_once_do_not_starve_the_pool(backend):
 
 
 def test_without_the_library_the_xla_kernels_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(_library, "PATH", tmp_path / "absent.so")
-    monkeypatch.setattr(_library, "load", _library.load.__wrapped__)
+    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
     assert interface.describe("cpu")[0] == "xla"
     assert "no C++ compiler" in interface.describe("cpu")[1]
     feature = ol.Feature(ol.Table("t", 1, 1))
@@ -138,6 +138,6 @@ def test_without_the_library_the_xla_kernels_run(monkeypatch, tmp_path):
 
 def test_a_library_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
     monkeypatch.setattr("jaxlib.version.__version__", "0.9.2")
-    library = _library.load.__wrapped__()
-    assert library.lanes == 0
-    assert "newer than the installed 0.9.2" in library.detail
+    loaded = library.load.__wrapped__()
+    assert loaded.lanes == 0
+    assert "newer than the installed 0.9.2" in loaded.detail

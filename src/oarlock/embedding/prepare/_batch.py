@@ -1,0 +1,93 @@
+"""Has each stack's features packed together, and moves the batch to the devices."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from oarlock._base.types import PyTree
+from oarlock.embedding._mesh import TableMesh
+from oarlock.embedding._stack import Stack
+from oarlock.embedding.prepare._features import FeatureIds
+from oarlock.embedding.prepare._ids import FeatureShape, Ids
+from oarlock.embedding.prepare._processes import agree_on_shapes
+from oarlock.runtime.placing import from_local
+
+
+class Packer(Protocol):
+    """The part of an engine that packs a stack's ids, in whatever form its lookup takes."""
+
+    stack: Stack
+
+    def count_entries(self, features: Sequence[FeatureIds]) -> int:
+        """Returns the least `size` that `pack` can take for this process's share of a batch."""
+
+    def pack(self, features: Sequence[FeatureIds], size: int) -> PyTree:
+        """Returns host arrays with room for `size` entries on each of this process's devices.
+
+        On a mesh of several devices, every array has a first axis of those devices.
+        """
+
+
+def prepare_batch(
+    packers: Sequence[Packer], mesh: TableMesh | None, features: list[FeatureIds], layout: str
+) -> Ids:
+    """Packs this process's share of a batch, and places it. All processes call it together.
+
+    Args:
+        packers: One for each stack.
+        mesh: Where the batch goes, or None for the default device.
+        features: The checked ids of each feature that is in the batch.
+        layout: The digest by which the `Embedding` will recognise the result.
+    """
+    by_stack = _group_by_stack(packers, features)
+    sizes = [
+        packer.count_entries(group) if group else 0
+        for packer, group in zip(packers, by_stack, strict=True)
+    ]
+    processes = 1 if mesh is None else mesh.num_devices // mesh.num_local_devices
+    if processes > 1:
+        features, sizes = agree_on_shapes(features, sizes)
+        by_stack = _group_by_stack(packers, features)
+
+    packed = [
+        packer.pack(group, size) if group else None
+        for packer, group, size in zip(packers, by_stack, sizes, strict=True)
+    ]
+    lengths = {
+        ids.name: ids.sequence_lengths for ids in features if ids.sequence_lengths is not None
+    }
+    counts = np.array(
+        [(ids.invalid_count, ids.truncated_count) for group in by_stack for ids in group], np.int32
+    )
+    shapes = tuple(tuple(_global_shape(ids, processes) for ids in group) for group in by_stack)
+
+    if mesh is None:
+        return jax.device_put(Ids(packed, lengths, counts, shapes, layout))
+    # Sequence lengths divide between devices as their bags do, unless `output_shape` has regrouped
+    # the bags.
+    lengths_divide = processes > 1 or all(len(x) % mesh.num_devices == 0 for x in lengths.values())
+    return Ids(
+        from_local(packed, mesh.batch_sharding),
+        from_local(lengths, mesh.batch_sharding if lengths_divide else mesh.replicated),
+        from_local(counts, mesh.replicated),
+        shapes,
+        layout,
+    )
+
+
+def _group_by_stack(
+    packers: Sequence[Packer], features: Sequence[FeatureIds]
+) -> list[list[FeatureIds]]:
+    groups = []
+    for packer in packers:
+        tables = packer.stack.first_rows
+        groups.append([ids for ids in features if ids.feature.table.name in tables])
+    return groups
+
+
+def _global_shape(ids: FeatureIds, processes: int) -> FeatureShape:
+    """Describes a feature's vectors when the shares of all processes are joined."""
+    shape = (ids.shape[0] * processes, *ids.shape[1:]) if ids.shape else ()
+    return FeatureShape(ids.name, ids.feature.table.name, shape)
