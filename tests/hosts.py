@@ -5,18 +5,23 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 ADDRESSES = "10.77.0.1", "10.77.0.2"
 
 
-def are_possible():
+def skip_unless_possible(*unshare_flags):
+    """Skips the test if this machine cannot make a network namespace."""
     if not (shutil.which("ip") and shutil.which("unshare")):
-        return False
-    return subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+        pytest.skip("needs iproute2 and util-linux")
+    if subprocess.run(["unshare", *unshare_flags, "--net", "true"], capture_output=True).returncode:
+        pytest.skip(f"{'root' if os.geteuid() == 0 else 'this user'} may not make a namespace")
 
 
 @contextlib.contextmanager
 def two_hosts():
     """For each, the words to put before a command."""
+    skip_unless_possible()
     names = [f"oarlock-{os.getpid()}-{rank}" for rank in range(2)]
 
     def ip(words):

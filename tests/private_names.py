@@ -8,7 +8,8 @@ from importlinter import Contract, ContractCheck, output
 
 #: These packages are hidden from users, but every other package may import them.
 SHARED = {"oarlock._base", "oarlock._compat"}
-NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
+#: These have an underscore for other reasons: the methods of a named tuple, and `os._exit`.
+PUBLIC_ANYWAY = {"_asdict", "_fields", "_make", "_replace", "_exit"}
 
 
 class PrivateNames(Contract):
@@ -37,7 +38,7 @@ def trespasses(root):
     found = []
     for path, tree in trees.items():
         parts = path.relative_to(root.parent).with_suffix("").parts
-        own_names = defined[path.relative_to(root).parts[0]] | NAMED_TUPLE_METHODS
+        own_names = defined[path.relative_to(root).parts[0]] | PUBLIC_ANYWAY
         for node in ast.walk(tree):
             names = [name for name in imported(node) if not may_import(parts, name, root)]
             # The purpose of `_compat` is to use what is private to JAX.

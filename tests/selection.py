@@ -2,8 +2,9 @@
 
 import pytest
 
-#: Parts of the only reasons to skip a test when `--no-skips` is given.
-EXPECTED_SKIPS = ("finds no gpu", "finds no tpu")
+#: With `--no-skips`, a test may skip only for what no script can install: hardware, the public
+#: data sets, and a user's rights.
+EXPECTED_SKIPS = ("finds no gpu", "finds no tpu", "oarlock_test_data", "this user may not")
 
 
 def pytest_addoption(parser):
@@ -11,7 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips",
         action="store_true",
-        help="Fail a test that skips for want of anything but an accelerator.",
+        help="Fail a test that skips for want of something that could be installed.",
     )
 
 

@@ -82,7 +82,6 @@ def test_workers_end_with_their_supervisor(tmp_path):
         wait_until(lambda: not working_in(tmp_path), seconds=30)
 
 
-@pytest.mark.skipif(not hosts.are_possible(), reason="needs iproute2 and the right to use it")
 def test_two_hosts_train_as_one_process_does(oarlock, folder, tmp_path):
     command = "train", folder / "train.csv", "--label=clicked", "--epochs=1", "--json"
     job = "--out=run", "--processes=2", f"--coordinator={hosts.ADDRESSES[0]}:7000"

@@ -1,19 +1,17 @@
 """Runs the `*_cases.py` files in a network namespace, where no client can reach a real cloud."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from tests import hosts
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 
 def test_against_a_server_on_loopback(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("this machine does not let us make a network namespace")
+    hosts.skip_unless_possible("--map-root-user")
     cases = sorted(Path(__file__).parent.glob("*_cases.py"))
     options = ["-q", "-p", "tests.stores.server", "-p", "no:cacheprovider", "--basetemp", tmp_path]
     # Neither this machine's keys nor its proxies have any business there.

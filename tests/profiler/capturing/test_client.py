@@ -14,7 +14,6 @@ import grpc
 import pytest
 
 import oarlock as ol
-from tests import hosts
 from tests.profiler.capturing.calls import reply
 from tests.profiler.traces import command, xspace
 
@@ -28,7 +27,6 @@ def test_capture_from_our_server(job, tmp_path, capsys):
     assert profile.step_time_us > 5000
 
 
-@pytest.mark.skipif(not hosts.are_possible(), reason="needs iproute2 and network namespaces")
 def test_our_client_captures_from_jaxs_server(tmp_path):
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     script = Path(__file__).with_name("jax_server.py")
