@@ -11,7 +11,5 @@ HostArray: TypeAlias = NDArray[Any]
 #: What `json.loads` gives and `json.dumps` takes.
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Json]
-#: A `jax.Device`, which JAX does not offer as a type.
-Device: TypeAlias = Any
 #: The keys that lead from the root of a pytree to a leaf.
 KeyPath: TypeAlias = tuple[object, ...]

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 from jax.typing import ArrayLike
 
-from oarlock._base.types import Device, HostArray, PyTree
+from oarlock._base.types import HostArray, PyTree
 
 
 def automatic(mesh: Mesh | None) -> Mesh:
@@ -55,13 +55,13 @@ def to_host(array: jax.Array) -> HostArray:
     return np.asarray(array)
 
 
-def by_task(devices: Sequence[Device] | None) -> list[list[Device]]:
+def by_task(devices: Sequence[jax.Device] | None) -> list[list[jax.Device]]:
     """The devices of each process, which TensorFlow calls a task. None is all devices.
 
     Raises:
         ValueError: The processes have different numbers of devices.
     """
-    by_process: dict[int, list[Device]] = {}
+    by_process: dict[int, list[jax.Device]] = {}
     for device in jax.devices() if devices is None else devices:
         by_process.setdefault(device.process_index, []).append(device)
     tasks = [by_process[process] for process in sorted(by_process)]

@@ -7,7 +7,6 @@ from typing import Generic, Self, TypeVar
 
 import jax
 
-from oarlock._base.types import Device
 from oarlock._compat import default_device
 from oarlock.runtime.messages import Channel
 
@@ -85,7 +84,7 @@ class Prefetcher(Generic[_Batch]):
             self._changed.notify_all()
         self._thread.join(timeout=_CLOSE_WAIT_S)
 
-    def _fill(self, batches: Iterator[_Batch], channel: Channel, device: Device) -> None:
+    def _fill(self, batches: Iterator[_Batch], channel: Channel, device: jax.Device) -> None:
         try:
             with channel.used(), jax.default_device(device):
                 for batch in batches:

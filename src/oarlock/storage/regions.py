@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from oarlock._base.types import Device, HostArray
+from oarlock._base.types import HostArray
 
 #: A strided part of an array: the positions that it has along each axis.
 Index: TypeAlias = tuple[range, ...]
@@ -51,7 +51,7 @@ class Region(NamedTuple):
         return rows[(*self.local, ...)].view(self.array.dtype)  # type: ignore[arg-type]
 
 
-def _device_put(values: HostArray, device: Device) -> jax.Array:
+def _device_put(values: HostArray, device: jax.Device) -> jax.Array:
     return jax.device_put(values, device)
 
 
@@ -67,7 +67,7 @@ class Sharded:
     #: What a shard holds outside its regions.
     padding: float = 0
     #: Moves a shard's values to its device.
-    put: Callable[[HostArray, Device], jax.Array] = _device_put
+    put: Callable[[HostArray, jax.Device], jax.Array] = _device_put
 
     @staticmethod
     def plain(name: str, array: jax.Array, sharding: jax.sharding.Sharding) -> "Sharded":

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, Sharding
 from oarlock._base.batches import check_fits_jax
 from oarlock._base.checks import matching
 from oarlock._base.trees import by_name
-from oarlock._base.types import Device, HostArray, PyTree
+from oarlock._base.types import HostArray, PyTree
 from oarlock.embedding import Embedding, stored
 from oarlock.runtime.messages import first_reported
 from oarlock.runtime.placing import from_local
@@ -110,7 +110,7 @@ class StateLayout:
 class _HostShards(NamedTuple):
     shape: tuple[int, ...]
     sharding: Sharding
-    by_device: dict[Device, HostArray]
+    by_device: dict[jax.Device, HostArray]
 
 
 class HostCopy:

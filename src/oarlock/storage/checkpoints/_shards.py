@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from oarlock._base.types import Device, HostArray
+from oarlock._base.types import HostArray
 from oarlock.storage.checkpoints._disk import aligned_like
 from oarlock.storage.checkpoints._format import Checkpoint, Piece
 from oarlock.storage.regions import Named, Region, Sharded, Slices
@@ -96,7 +96,7 @@ class _ShardBuffers:
         #: Pairs of stored arrays that become one device array, such as two tables' clocks.
         self.must_agree: list[tuple[Piece, Piece]] = []
 
-    def allocate(self, sharded: Sharded) -> dict[Device, HostArray]:
+    def allocate(self, sharded: Sharded) -> dict[jax.Device, HostArray]:
         """A buffer for each local device. Devices that hold the same shard share one."""
         by_device = {}
         by_shard: dict[str, HostArray] = {}
@@ -123,7 +123,7 @@ class _ShardBuffers:
         return buffer
 
 
-def _put_on_devices(sharded: Sharded, buffers: dict[Device, HostArray]) -> jax.Array:
+def _put_on_devices(sharded: Sharded, buffers: dict[jax.Device, HostArray]) -> jax.Array:
     # Each buffer is let go as soon as its device has a copy.
     shards = [sharded.put(buffers.pop(device), device) for device in list(buffers)]
     return jax.make_array_from_single_device_arrays(sharded.shape, sharded.sharding, shards)
