@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet -c constraints.txt
-KERNEL_SOURCES := CMakeLists.txt $(wildcard src/oarlock/embedding/kernels/cpu/*)
+KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/kernels/*/*.,h cc cu cuh))
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
