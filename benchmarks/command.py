@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from oarlock.cli._progress import TrainingDisplay
-from oarlock.fitting._config import Config
-from oarlock.fitting._fit import fit
+from oarlock.fitting.config import Config
+from oarlock.fitting.run import train_run
 from oarlock.training._steps import Variant
 from tests.processes import OARLOCK
 
@@ -23,7 +23,7 @@ BARE_BATCHES = 32
 
 
 class Compared(TrainingDisplay):
-    """After each loop, takes as many jitted steps alone, with a state and batches of their own.
+    """After each loop, takes as many jitted steps alone, with a separate state and batches.
 
     A shared machine changes speed within seconds, so the two sides take short turns.
     """
@@ -60,8 +60,9 @@ class Compared(TrainingDisplay):
 
 def sustained(path: str, label: str) -> None:
     mesh = jax.sharding.Mesh(jax.devices()[:1], "devices")
-    with tempfile.TemporaryDirectory() as out, Compared(True, 1, None, None) as both:
-        fit(path, None, out, Config(label=label), mesh, "10m", both)
+    both = Compared(to_stderr=True)
+    with tempfile.TemporaryDirectory() as out, both.showing():
+        train_run(path, None, out, Config(label=label), mesh, "10m", both)
     # The first epoch compiles.
     whole, bare = both.rows / np.transpose(both.epochs[1:])
     print(f"rows/s: {np.median(whole):,.0f} in whole epochs, {np.median(bare):,.0f} bare")

@@ -21,10 +21,9 @@ from ours import embedding_for, inputs_for
 from workloads import GRADIENT_SCALE, Workload
 
 import oarlock as ol
-from oarlock.data.sources import opened
-from oarlock.fitting._config import Config
-from oarlock.fitting._fit import expected
-from oarlock.fitting._job import planned
+from oarlock.data.sources import open_sources
+from oarlock.fitting._preparation import prepare_job, read_hints
+from oarlock.fitting.config import Config
 
 ADAM, SGD, MOMENTUM = optax.adam(1e-3), optax.sgd(1e-3), optax.sgd(1e-3, 0.9)
 
@@ -165,17 +164,17 @@ def ready(model, rows, categories, numbers, **settings) -> Program:
     uses = dict.fromkeys(columns, "category")
     config = Config.of(None, label="label", model=model, columns=uses, **settings)
     with (
-        opened(pa.table(columns | values | {"label": label}), expected(config), print) as sources,
-        planned(sources, [], config, print) as job,
+        open_sources(pa.table(columns | values | {"label": label}), read_hints(config)) as sources,
+        prepare_job(sources, [], config) as job,
     ):
         ranker = job.first.ranker()
         epoch = ranker.epochs(job.first.examples.training)(0)
         batches = [batch for batch in epoch if len(batch["label"]) == len(epoch[-1]["label"])]
     return _of_model(
         models.Model(
-            lambda params, batch, _: ranker._loss(params, batch, jnp.zeros(())),
-            jax.jit(ranker._network)(np.uint32(0), np.float32(0)),
-            ranker._optimizer,
+            lambda params, batch, _: ranker.loss(params, batch, jnp.zeros(())),
+            jax.jit(ranker.init_network)(np.uint32(0), np.float32(0)),
+            ranker.dense_optimizer,
             lambda: itertools.cycle(batches),
             ol.Embedding(ranker.features()),
         )

@@ -14,14 +14,15 @@ from pathlib import Path
 
 import jax
 
-from oarlock.fitting import _fit
-from oarlock.fitting._config import Config
-from oarlock.fitting._job import planned
-from oarlock.parallel import Infeed
+from oarlock.data import notices
+from oarlock.fitting import run
+from oarlock.fitting._preparation import prepare_job
+from oarlock.fitting.config import Config
+from oarlock.runtime.prefetching import Prefetcher
 from oarlock.training import Hook
 from tests.cli.clicks import write_criteo
 
-#: Training stops here, which is many piles into an epoch.
+#: Training stops here, which is many partitions into an epoch.
 SECONDS = 45
 
 
@@ -33,29 +34,26 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-class Watch(Hook):
+class Watch(Hook, run.Observer):
     """Its clocks start after the first loop, which compiles."""
 
     def __init__(self) -> None:
         self.figures, self._start = {}, time.perf_counter()
         self._first_step, self._waited, self._rows = None, 0.0, 0
-        for name in ("__next__", "_has_next"):
-            setattr(Infeed, name, self._timed(getattr(Infeed, name)))
-        _fit.planned = self._planned
+        for name in ("__next__", "has_next"):
+            setattr(Prefetcher, name, self._timed(getattr(Prefetcher, name)))
+        run.prepare_job = self._timed_preparation
 
     @contextlib.contextmanager
-    def _planned(self, *args):
-        with planned(*args) as job:
+    def _timed_preparation(self, *args, **keywords):
+        with prepare_job(*args, **keywords) as job:
             rows = job.first.examples.training.rows + job.first.examples.validation.rows
             self.figures["rows/s read and encoded"] = rows / (time.perf_counter() - self._start)
             yield job
 
-    def note(self, text: str) -> None:
-        pass
-
     def started(self, job, trainer) -> list[Hook]:
         # Each value is a Python string in a list, and also lies in an Arrow array.
-        values = (value for view in job.first.schema.views for value in view.values)
+        values = (value for feature in job.first.schema.categorical for value in feature.values)
         vocabularies = sum(sys.getsizeof(v) + 16 + len(v or "") for v in values)
         tables = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.tables))
         self.figures |= {"MB of tables": tables / 2**20, "MB of vocabularies": vocabularies / 2**20}
@@ -76,10 +74,10 @@ class Watch(Hook):
             raise Enough
 
     def _timed(self, method):
-        def timed(infeed):
+        def timed(prefetcher):
             start = time.perf_counter()
             try:
-                return method(infeed)
+                return method(prefetcher)
             finally:
                 self._waited += time.perf_counter() - start
 
@@ -88,8 +86,9 @@ class Watch(Hook):
 
 def measure(path: Path) -> dict[str, float]:
     mesh, watch = jax.sharding.Mesh(jax.devices()[:1], "devices"), Watch()
-    with tempfile.TemporaryDirectory() as out, contextlib.suppress(Enough):
-        _fit.fit(path, None, out, Config(label="c0"), mesh, "10m", watch)
+    quiet = notices.shown_by(lambda line: None)
+    with tempfile.TemporaryDirectory() as out, contextlib.suppress(Enough), quiet:
+        run.train_run(path, None, out, Config(label="c0"), mesh, "10m", watch)
     figures = watch.figures
     apart = figures["MB of tables"] + figures["MB of vocabularies"]
     return figures | {"MB apart from both": figures["MB at the peak before a save"] - apart}

@@ -13,8 +13,8 @@ def dated_clicks(rows, days, users=range(400), items=range(100), seed=0):
     columns = {
         "clicked": USER_PULLS[user] + ITEM_PULLS[item] > rng.logistic(size=rows),
         "day": np.datetime64("2024-01-01") + rng.choice(days, rows),
-        "user": [f"u{own}" for own in user],
-        "item": [f"i{own}" for own in item],
+        "user": [f"u{n}" for n in user],
+        "item": [f"i{n}" for n in item],
     }
     return pyarrow.table(columns)
 

@@ -12,7 +12,8 @@ from tests.cli.clicks import write_clicks, write_criteo
 
 def test_criteos_raw_form_trains_and_scores_without_its_label(oarlock, predict, tmp_path):
     write_criteo(tmp_path / "day_0", 3000, seed=0)
-    out = oarlock("train", tmp_path / "day_0", "--label=c0", "--out", tmp_path / "run").out
+    flags = "--label=c0", "--model=linear", "--out", tmp_path / "run"
+    out = oarlock("train", tmp_path / "day_0", *flags).out
     assert "Training on 3,000 rows" in out
     write_criteo(tmp_path / "day_1", 3000, seed=1)
     metrics = json.loads(oarlock("evaluate", tmp_path / "run", tmp_path / "day_1", "--json").out)
@@ -44,18 +45,19 @@ def test_auc_by_group_is_the_mean_over_rows_of_each_groups_own(oarlock, predict,
     clicked, _ = write_clicks(data := tmp_path / "t.csv", 600, seed=3)
     scores, sites = predict(folder / "run", data), pyarrow.csv.read_csv(data)["site"].to_numpy()
     expected = 0
-    for own in (sites == site for site in set(sites)):
-        gaps = scores[own & clicked][:, None] - scores[own & ~clicked]
-        expected += own.mean() * (np.sign(gaps).mean() + 1) / 2
+    for site in set(sites):
+        is_site = sites == site
+        gaps = scores[is_site & clicked][:, None] - scores[is_site & ~clicked]
+        expected += is_site.mean() * (np.sign(gaps).mean() + 1) / 2
     metrics = json.loads(oarlock("evaluate", folder / "run", data, "--group-by=site", "--json").out)
     assert (metrics["groups"], metrics["group_auc"]) == (8, pytest.approx(expected))
 
 
 def test_kept_columns_are_copied_as_written_and_cannot_be_formulas(oarlock, folder, tmp_path):
     ids = ["007", "12.0", "NA", "-5", "=1+1", "@x", "-2+3"]
-    rows = "".join(f"{own},s1,ad1,1,1\n" for own in ids)
+    rows = "".join(f"{text},s1,ad1,1,1\n" for text in ids)
     (tmp_path / "t.csv").write_text("=id,site,ad,hour,[red]noise\n" + rows)
     out = tmp_path / "p.csv"
     oarlock("predict", folder / "run", tmp_path / "t.csv", "--keep", "=id", "--out", out)
     kept = [row[0] for row in csv.reader(out.read_text().splitlines())]
-    assert kept == ["'=id", *ids[:4], *("'" + own for own in ids[4:])]
+    assert kept == ["'=id", *ids[:4], *("'" + text for text in ids[4:])]

@@ -11,7 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from oarlock.fitting._run import RunFolder
+from oarlock.fitting.run_folder import RunFolder
 from oarlock.models.auc import auc
 from tests.cli.clicks import write_clicks
 from tests.training.models import records
@@ -186,7 +186,7 @@ def test_the_same_command_resumes_and_a_changed_one_is_refused(oarlock, folder, 
 
 
 def test_divergence_is_reported(oarlock, folder, tmp_path):
-    (tmp_path / "c.toml").write_text("dense_learning_rate = 1e30")
+    (tmp_path / "c.toml").write_text("dense_learning_rate = 1e30\nmodel = 'fm'\nmembers = 1")
     flags = "--label=clicked", "--config", tmp_path / "c.toml", "--out", tmp_path / "run"
     assert "diverged after step" in oarlock("train", folder / "train.csv", *flags, status=2).err
 

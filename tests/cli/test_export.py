@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,12 +11,14 @@ import pytest
 import safetensors.numpy
 
 import oarlock as ol
-from oarlock.data._values import as_chunk
+from oarlock._base.sealed import sealed, unsealed
+from oarlock.data.in_memory import as_chunk
 from oarlock.fitting._ranker import Ranker
-from oarlock.fitting._run import RunFolder
-from oarlock.models._heads import probabilities
-from oarlock.models.ranking._design import ids_of
-from tests.cli.clicks import write_clicks, write_visits
+from oarlock.fitting.run_folder import RunFolder
+from oarlock.models.activations import sigmoid
+from oarlock.models.ranking.architecture import ids_by_table
+from oarlock.models.schema import ModelConstants, _version_2
+from tests.cli.clicks import write_visits
 from tests.training.models import mesh_of, records
 
 HERE = Path(__file__).parent
@@ -32,13 +36,13 @@ def test_an_export_predicts_as_the_trainer_does(oarlock, predict, folder, export
     trainer = Ranker(schema, run.config(), 3001).trainer(mesh_of(1), folder=run)
     trainer.restore("best")
     encoded = schema.encode(as_chunk(table, schema.columns))
-    ids, others = ids_of(encoded), {name: encoded[name] for name in ("weights", "positions")}
+    ids, others = ids_by_table(encoded), {name: encoded[name] for name in ("weights", "positions")}
     (logits,) = trainer.predict(lambda dense, batch: dense(batch).mean(1), [others | {"ids": ids}])
-    expected = probabilities(logits[:, 0])
+    expected = sigmoid(logits[:, 0])
 
     with jax.default_device(jax.devices("cpu")[0]):
         weights = safetensors.numpy.load_file(export / "weights.safetensors")
-        vectors = {name: weights.pop(f"table/{name}/weights")[own] for name, own in ids.items()}
+        vectors = {name: weights.pop(f"table/{name}/weights")[rows] for name, rows in ids.items()}
         program = jax.export.deserialize(bytearray((export / "dense.stablehlo").read_bytes()))
         outputs = program.call(weights, others | {"vectors": vectors})
         np.testing.assert_allclose(outputs, logits, atol=1e-5)
@@ -66,7 +70,7 @@ def test_bad_rows_are_named(export):
         with pytest.raises((TypeError, ValueError), match=message):
             model.predict(rows)
     data = (export / "weights.safetensors").read_bytes()
-    bias = np.asarray(model._dense.bias).tobytes()
+    bias = np.asarray(model.network.bias).tobytes()
     (export / "weights.safetensors").write_bytes(data.replace(bias, bias[::-1]))
     with pytest.raises(ValueError, match="safetensors does not match its checksum"):
         ol.serving.load(export)
@@ -74,20 +78,40 @@ def test_bad_rows_are_named(export):
         ol.serving.load(export.parent)
 
 
-@pytest.mark.parametrize("name", ["run-v1", "export-v1", "run-v2", "export-v2"])
+@pytest.mark.parametrize("name", ["run-v2", "export-v2"])
 def test_a_stored_folder_gives_its_recorded_predictions(predict, name):
-    rows = HERE / f"rows-{name[-2:]}.csv"
+    rows = HERE / "rows-v2.csv"
     expected = pyarrow.csv.read_csv(rows)[name].to_numpy()
     np.testing.assert_allclose(predict(HERE / name, rows), expected, atol=1e-4)
 
 
-def test_a_version_1_run_resumes(oarlock, tmp_path):
-    write_clicks(data := tmp_path / "train.csv", 400, seed=0)
-    run = shutil.copytree(HERE / "run-v1", tmp_path / "run")
-    output = oarlock("train", data, "--config", run / "config.toml", "--out", run, "--json")
-    assert "Training on 360 rows" in output.err
-    assert "Resuming from step 45" in output.err
-    assert json.loads(output.out).items() >= records(HERE / "run-v1", "validation")[-1].items()
+def test_a_model_predicts_by_the_constants_that_are_stored_with_it(folder, export):
+    rows = pyarrow.csv.read_csv(folder / "train.csv")[:8]
+    before = ol.serving.load(export).predict(rows)
+    description = unsealed(json.loads((export / "export.json").read_text()), is_required=True)
+    constants = description["schema"]["model_constants"]
+    assert constants == dataclasses.asdict(ModelConstants())
+    # A constant that is added later must be given the value that version 2 had.
+    assert _version_2._MODEL_CONSTANTS.keys() == constants.keys()
+    constants["penalty"] *= 4
+    (export / "export.json").write_bytes(sealed(description))
+    assert np.abs(ol.serving.load(export).predict(rows) - before).max() > 0.05
+
+
+def test_format_version_1_is_refused(oarlock, tmp_path):
+    rows = HERE / "rows-v2.csv"
+    run = shutil.copytree(HERE / "run-v2", tmp_path / "run")
+    export = shutil.copytree(HERE / "export-v2", tmp_path / "export")
+    for file in run / "config.toml", export / "export.json":
+        file.write_text(re.sub(r"(format_version\W+)2", r"\g<1>1", file.read_text()))
+    for arguments in [
+        ("evaluate", run, rows),
+        ("evaluate", export, rows),
+        ("train", rows, "--out", run),
+        ("train", rows, "--init-from", run, "--out", tmp_path / "new"),
+    ]:
+        error = oarlock(*arguments, status=2).err
+        assert "has format version 1" in error and "Train the model again" in error
 
 
 def test_a_version_2_run_resumes_and_has_a_whole_report(oarlock, tmp_path):
@@ -98,16 +122,6 @@ def test_a_version_2_run_resumes_and_has_a_whole_report(oarlock, tmp_path):
     output = oarlock("train", data, "--config", run / "config.toml", "--out", run, "--json")
     assert "Resuming from step 50" in output.err
     assert json.loads(output.out).items() >= records(HERE / "run-v2", "validation")[-1].items()
-
-
-def test_a_version_1_run_is_a_start_for_a_new_one(oarlock, tmp_path):
-    write_clicks(data := tmp_path / "t.csv", 1000, seed=5)
-    oarlock("train", data, "--init-from", HERE / "run-v1", "--out", tmp_path / "run")
-    before, after = (
-        json.loads(oarlock("evaluate", run, data, "--json").out)["log_loss"]
-        for run in (HERE / "run-v1", tmp_path / "run")
-    )
-    assert after < before
 
 
 def test_flights_beats_boosted_trees_in_8_bits_too(oarlock, public_data, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import parquet
 
 from oarlock.cli import main
-from oarlock.fitting.report import _writing
+from oarlock.fitting.report import Reporter
 from oarlock.training import Profiling
 from tests.browser import HOSTILE, new_page
 from tests.training.models import hook, line, line_batches, records
@@ -45,13 +45,13 @@ def hostile(tmp_path_factory):
     kind = rng.integers(0, 3, 400)
     cause = np.where(rng.random(400) < 0.7, kind, rng.integers(0, 3, 400))
     columns = {
-        HOSTILE: [f"{HOSTILE}{own}" for own in kind],
-        f"cause {HOSTILE}": [f"c{own}" for own in cause],
+        HOSTILE: [f"{HOSTILE}{n}" for n in kind],
+        f"cause {HOSTILE}": [f"c{n}" for n in cause],
         "gaps": pa.array(rng.random(400), mask=np.arange(400) < 100),
     }
     parquet.write_table(pa.table(columns), folder / "t.parquet")
     (folder / "c.toml").write_text("members = 1\ncrosses = false\nbatch_size = 50")
-    measure, backend = _writing.Reporting.measure, jax._src.compiler
+    measure, backend = Reporter.measure, jax._src.compiler
 
     def counted(*arguments):
         with pytest.MonkeyPatch.context() as patch:
@@ -59,7 +59,7 @@ def hostile(tmp_path_factory):
             measure(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_writing.Reporting, "measure", counted)
+        patch.setattr(Reporter, "measure", counted)
         # The first epoch stays the best, so that the last state is not the one to measure.
         patch.setattr(
             "oarlock.training._early_stopping._MORE_IS_BETTER", {"log_loss": True, "loss": False}
@@ -73,7 +73,7 @@ def test_training_measures_its_best_model_and_the_page_needs_no_data(oarlock, fo
     best = min(records(run, "validation"), key=lambda record: record["log_loss"])
     assert (found["step"], found["sampled_rows"]) == (best["step"], best["rows"])
     assert found["rocs"][0]["auc"] == pytest.approx(best["auc"], abs=1e-6)
-    harm = {name: own["log_loss"] for name, own in found["importance"].items()}
+    harm = {name: changes["log_loss"] for name, changes in found["importance"].items()}
     assert 5 * abs(harm.pop("[red]noise")) < min(harm.values())
     assert "Wrote run/report.html." in (folder / "log.txt").read_text()
 
@@ -101,20 +101,21 @@ def test_a_report_that_fails_costs_no_model(hostile, tmp_path, monkeypatch):
     (run / "report.json").unlink()
     (run / "report.html").unlink()
     (run / "report.html").mkdir()
-    monkeypatch.setattr(_writing.Reporting, "_new_findings", lambda *_: 1 / 0)
+    monkeypatch.setattr(Reporter, "_new_findings", lambda *_: 1 / 0)
     out = train(run)
     assert out.count("Warning: the model is saved") == 2 and "Kept epoch" in out
     assert before == {path: path.read_bytes() for path in before}
 
 
 def test_what_an_old_or_killed_run_does_not_know_is_not_known(oarlock, tmp_path):
-    run = shutil.copytree(Path(__file__).parent / "run-v1", tmp_path / "run")
+    run = shutil.copytree(Path(__file__).parent / "run-v2", tmp_path / "run")
+    (run / "report.json").unlink()
     oarlock("report", run)
     for words in (
-        "AUC 0.6617",
+        "AUC 0.9437",
         "Restarts unknown",
-        "8 values not known",
-        "unknown float32 71 3 852 B",
+        "5 values not known",
+        "unknown float32 11 2 88 B",
     ):
         assert words in text_of(run)
     assert "Feature importance Not known" in text_of(run) and "not finished" not in text_of(run)
@@ -179,14 +180,14 @@ def test_in_a_browser_it_loads_nothing_and_names_stay_text(oarlock, hostile, pla
         page.click("#columns th:has-text('Missing in training')")
         assert cells("columns")[0] == "gaps" and abs(float(cells("columns", 4)[0][:-1]) - 25) < 5
         classes = page.locator("#roc-and-calibration li").all_text_contents()
-        assert sorted(own.split(" (")[0] for own in classes) == [HOSTILE + n for n in "012"]
+        assert sorted(text.split(" (")[0] for text in classes) == [HOSTILE + n for n in "012"]
         assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") == 400
 
         page.goto(urls[1])
         assert HOSTILE in cells("settings") and HOSTILE in page.inner_text("#learning-curves")
-        assert page.evaluate("[...document.images].map(own => own.naturalWidth > 0)") == [True]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
         assert page.locator("#profile li").count() and page.get_attribute("canvas", "data-to")
         assert page.evaluate("window.ran") is None
-    assert [own.url for own in heard if not own.url.startswith("data:")] == urls
+    assert [request.url for request in heard if not request.url.startswith("data:")] == urls

@@ -177,8 +177,8 @@ def test_mistakes(tmp_path):
 class TestOrder:
     @pytest.fixture
     def folder(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("oarlock.data._piles.PILE_BYTES", 2000)
-        monkeypatch.setattr("oarlock.data._table_piles._PIECE_BYTES", 1)
+        monkeypatch.setattr("oarlock.data.shuffling.PARTITION_BYTES", 2000)
+        monkeypatch.setattr("oarlock.data._arrow_store._PIECE_BYTES", 1)
         self.rows = [{"n": n, "tags": [str(n)] * (n % 3)} for n in range(1000)]
         (tmp_path / "parts").mkdir()
         for i, ending in enumerate(["jsonl", "parquet", "tfrecord", "parquet"]):
@@ -197,11 +197,15 @@ class TestOrder:
         assert list(batches) == [list(range(1000)[i : i + 64]) for i in range(0, 1000, 64)]
         assert list(self.reader(folder, shuffle=False, drop_remainder=True)()) == batches[:-1]
         shares = [self.reader(folder, shuffle=False, shard=(i, 3)) for i in range(3)]
-        assert [(own.rows, own()[0][0]) for own in shares] == [(500, 0), (250, 250), (250, 500)]
+        assert [(share.rows, share()[0][0]) for share in shares] == [
+            (500, 0),
+            (250, 250),
+            (250, 500),
+        ]
 
     def test_each_epoch_mixes_all_rows_anew(self, folder):
         reader = self.reader(folder, shuffle=True)
-        assert len(reader._piles.sizes) > 10
+        assert len(reader._store.partition_sizes) > 10
         first, second = (np.concatenate(list(reader(epoch))) for epoch in (0, 1))
         assert sorted(first) == sorted(second) == list(range(1000))
         assert (first == second).mean() < 0.1

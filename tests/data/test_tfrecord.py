@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from oarlock.data.sources._tfrecord import TfRecord, checksum
+from oarlock.data.sources import ReadHints
+from oarlock.data.sources._tfrecord import TfRecordSource
+from oarlock.data.tfrecord import checksum
 from tests.data.tables import framed, read
 from tests.oracle import recorded
 
@@ -16,7 +18,7 @@ PLAIN = (REFERENCE / "examples.tfrecord").read_bytes()
 
 @pytest.mark.parametrize("name", RECORDED["files"])
 def test_records_hold_what_tensorflow_wrote(name):
-    source = TfRecord(name, REFERENCE / name)
+    source = TfRecordSource(name, REFERENCE / name, ReadHints())
     for (_, found), row in zip(source._records(), RECORDED["rows"], strict=True):
         assert found.keys() == row["features"].keys()
         for key, feature in row["features"].items():
@@ -83,5 +85,7 @@ def test_fuzzing_gives_clear_errors_only(tmp_path):
             assert str(path) in str(error) and "\n" not in str(error)
             refused += 1
         else:
-            assert is_framed or all(own == whole[key][: len(own)] for key, own in found.items())
+            assert is_framed or all(
+                cells == whole[key][: len(cells)] for key, cells in found.items()
+            )
     assert 300 < refused < 450

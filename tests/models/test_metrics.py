@@ -76,8 +76,8 @@ def test_auc_by_group_weighs_the_groups_that_have_both_classes():
         rng.integers(0, 40, 200),
     )
     mixed = [groups == g for g in range(40) if len(set(labels[groups == g])) == 2]
-    aucs = [by_pairs(labels[own], scores[own]) for own in mixed]
-    found = auc.Auc()
+    aucs = [by_pairs(labels[in_group], scores[in_group]) for in_group in mixed]
+    found = auc.StreamingAuc()
     found.add(labels, scores, np.ones(200), groups)
     assert found.result() == (pytest.approx(np.average(aucs, weights=np.sum(mixed, 1))), len(mixed))
     assert len(mixed) < 35

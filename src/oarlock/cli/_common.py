@@ -1,7 +1,7 @@
-"""What the subcommands share."""
+"""The flags that several subcommands take, and the way in which all of them make a remark."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -23,31 +23,14 @@ Restarts = Annotated[int, typer.Option(help="How often to restart after a lost o
 StallLimit = Annotated[float, typer.Option(help="Seconds without a step that count as stuck.")]
 
 
+class Invocation(NamedTuple):
+    """How the command was called. A subcommand finds this in its context's `obj`."""
+
+    arguments: list[str]
+    #: Whether a supervisor has started this process.
+    is_worker: bool
+
+
 def note(text: str) -> None:
+    """Prints a line on standard error, where it does not disturb the output of --json."""
     print(printable(text), file=sys.stderr)
-
-
-def summary(metrics: dict[str, Any]) -> list[str]:
-    """A line with the model's figures, and one for each predictor that they stand beside."""
-    lines = [f"{_figures(metrics, '')} ({metrics['rows']:,} rows)"]
-    if metrics.get("kept") != "previous" and _figures(metrics, "previous_"):
-        lines.append(f"{_figures(metrics, 'previous_')} for the previous model")
-    if _figures(metrics, "constant_"):
-        lines.append(f"{_figures(metrics, 'constant_')} for a constant")
-    if runs := metrics.get("recent_runs"):
-        lines.append(f"{_figures(metrics, 'recent_')} on later rows, as the median of {runs} runs")
-    return lines
-
-
-def _figures(metrics: dict[str, Any], prefix: str) -> str:
-    titles = {
-        "auc": "AUC",
-        "group_auc": "AUC by group",
-        "log_loss": "log-loss",
-        "accuracy": "accuracy",
-    }
-    values = {title: metrics.get(prefix + name) for name, title in titles.items()}
-    shown = [f"{title} {value:.4f}" for title, value in values.items() if value is not None]
-    if not shown and prefix + "rmse" in metrics:
-        return f"RMSE {metrics[prefix + 'rmse']:.5g}"
-    return ", ".join(shown)

@@ -7,11 +7,12 @@ from oarlock._base.checks import describe_error, printable
 
 
 class UserError(Exception):
-    """Its text is ready for the terminal."""
+    """A mistake in the command or its input. Its text is ready for the terminal."""
 
 
 @contextlib.contextmanager
 def as_user_error() -> Iterator[None]:
+    """Turns an OSError or a ValueError, which the library raises for bad input, into one."""
     try:
         yield
     except (OSError, ValueError) as error:

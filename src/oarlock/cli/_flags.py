@@ -1,21 +1,27 @@
 """Refuses a flag that is given twice, where the parser alone would keep the last value."""
 
 import copy
-from typing import Any
+from typing import Any, TypeAlias
 
 from typer.core import TyperCommand
 
+#: A context or a parameter of Click. Newer versions of Typer keep their classes private.
+_ClickObject: TypeAlias = Any
+
 
 class Command(TyperCommand):
-    """Every subcommand is of this class. Repeating a flag with the same value does no harm."""
+    """The class of every subcommand. Repeating a flag with the same value does no harm."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        single = [option for option in self.params if _takes_one_value(option)]
+    def parse_args(self, ctx: _ClickObject, args: list[str]) -> list[str]:
+        single_valued = [parameter for parameter in self.params if _takes_one_value(parameter)]
         # A copy of the command in which every flag may repeat shows all that was typed.
         tolerant = copy.copy(self)
-        tolerant.params = [_repeatable(own) if own in single else own for own in self.params]
-        typed = tolerant.make_parser(ctx).parse_args(list(args))[0]
-        for option in single:
+        tolerant.params = [
+            _repeatable(parameter) if parameter in single_valued else parameter
+            for parameter in self.params
+        ]
+        typed, *_ = tolerant.make_parser(ctx).parse_args(list(args))
+        for option in single_valued:
             values = list(dict.fromkeys(typed.get(option.name) or ()))
             if len(values) > 1:
                 raise ValueError(
@@ -25,11 +31,11 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _takes_one_value(parameter: Any) -> bool:
+def _takes_one_value(parameter: _ClickObject) -> bool:
     return parameter.param_type_name == "option" and not (parameter.is_flag or parameter.multiple)
 
 
-def _repeatable(option: Any) -> Any:
+def _repeatable(option: _ClickObject) -> _ClickObject:
     option = copy.copy(option)
     option.multiple = True
     return option

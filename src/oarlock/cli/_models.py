@@ -1,24 +1,20 @@
-"""The commands that use a trained model."""
+"""The commands that use a trained model: `oarlock evaluate`, `predict` and `export`."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from oarlock.cli._common import Data, Json, note, summary
+from oarlock.cli._common import Data, Json
+from oarlock.cli._figures import summary_lines
 from oarlock.cli._flags import Command
+
+if TYPE_CHECKING:
+    from oarlock.models.ranking.model import ReadyModel
 
 app = typer.Typer()
 
 _Run = Annotated[str, typer.Argument(help="The folder that `oarlock train` or `export` wrote.")]
-
-
-def _model(run: str) -> Any:
-    from oarlock._base.cache import keep_programs
-    from oarlock.serving._scoring import model_at
-
-    keep_programs()
-    return model_at(run, note)
 
 
 @app.command("evaluate", cls=Command)
@@ -32,10 +28,10 @@ def _evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a trained model on labelled files."""
-    from oarlock.serving._scoring import evaluate
+    from oarlock.serving.scoring import evaluate
 
-    metrics = evaluate(_model(run), data, weight, group_by, note)
-    print(json.dumps(metrics) if as_json else "\n".join(summary(metrics)))
+    figures = evaluate(_open_model(run), data, weight, group_by)
+    print(json.dumps(figures) if as_json else "\n".join(summary_lines(figures)))
 
 
 @app.command("predict", cls=Command)
@@ -46,9 +42,9 @@ def _predict(
     keep: Annotated[list[str] | None, typer.Option(help="A column to copy from the input.")] = None,
 ) -> None:
     """Write each row's probability, class or quantity, in input order."""
-    from oarlock.serving._scoring import predict
+    from oarlock.serving.scoring import write_predictions
 
-    rows = predict(_model(run), data, out, keep or [], note)
+    rows = write_predictions(_open_model(run), data, out, keep or ())
     print(f"Wrote {rows:,} predictions to {out}.")
 
 
@@ -61,6 +57,26 @@ def _export(
     """Write the best model without its optimizers, for serving."""
     from oarlock.storage.exports import check_unused
 
+    # A large model takes long to read, so this mistake is caught first.
     check_unused(out)
-    _model(run)._export(out, int8)
+    _open_model(run).export(out, int8=int8)
     print(f"Wrote {out}. In Python:\n  oarlock.serving.load({out!r}).predict(rows)")
+
+
+def _open_model(folder: str) -> "ReadyModel":
+    """Reads the model of an export or of a run. Only a run needs the training code."""
+    from oarlock import serving
+    from oarlock._base import remote
+    from oarlock._base.cache import keep_programs
+    from oarlock.models.ranking.model import ReadyModel
+    from oarlock.storage.exports import DESCRIPTION
+
+    keep_programs()
+    if DESCRIPTION not in remote.names(folder):
+        from oarlock.fitting.run_folder import RunFolder
+
+        return RunFolder(folder).model()
+    model = serving.load(folder)
+    if not isinstance(model, ReadyModel):
+        raise ValueError(f"{folder} has a model of your own. Use oarlock.serving.load in Python.")
+    return model

@@ -13,11 +13,12 @@ import typer
 from oarlock._base.checks import describe_error
 from oarlock.cli._common import Json, note
 from oarlock.cli._flags import Command
+from oarlock.models.ranking.families import list_families
 
 if TYPE_CHECKING:
     from oarlock.cost import Hardware, Plan
     from oarlock.cost.comparison import Comparison
-    from oarlock.fitting._planning import Described
+    from oarlock.fitting.planning import Described
 
 app = typer.Typer()
 
@@ -55,7 +56,7 @@ def _plan(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="A column to leave out.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="linear, fm, deepfm, dlrm or dcnv2.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"{list_families()}.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Rows per step, on all devices.")] = None,
     config: Annotated[str | None, typer.Option(help="Settings in TOML, as for train.")] = None,
     profile: Annotated[
@@ -68,7 +69,7 @@ def _plan(
     from oarlock._base import remote
     from oarlock.cost.devices import CATALOGUE, resolve
     from oarlock.embedding import planner
-    from oarlock.fitting._planning import describe
+    from oarlock.fitting.planning import describe
 
     device_counts = list(map(_parse_device_count, _split_commas(devices)))
     budget_bytes = _budget_bytes(memory)
@@ -78,7 +79,7 @@ def _plan(
     kinds = list(dict.fromkeys(map(resolve, given_names or default_names)))
 
     described = describe(
-        job, config, note, label=label, ignore=ignore or None, model=model, batch_size=batch_size
+        job, config, label=label, ignore=ignore or None, model=model, batch_size=batch_size
     )
     comparison = _compare_with_profile(
         described, profile, kinds[0] if len(given_names) == 1 else None

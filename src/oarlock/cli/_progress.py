@@ -1,6 +1,7 @@
 """What `oarlock train` shows while it runs."""
 
-from typing import Any, Self
+import contextlib
+from collections.abc import Iterator
 
 import jax
 from rich import box
@@ -9,27 +10,44 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from oarlock._base.checks import printable
+from oarlock._base.types import JsonObject
+from oarlock.data import notices
 from oarlock.embedding.kernels import describe
-from oarlock.fitting._job import Job, Stage
-from oarlock.fitting.ingest._uses import in_words
-from oarlock.models.schema._labels import Binary, Classes
-from oarlock.serving._measures import CONSTANT
+from oarlock.fitting.config import describe_use
+from oarlock.fitting.job import Job, Stage
+from oarlock.fitting.run import Observer
+from oarlock.models.evaluation import CONSTANT_PREFIX
+from oarlock.models.ranking.families import FAMILIES
 from oarlock.training import Hook, ProfileServer, Profiling, Trainer
 
-_MODELS = {"linear": "Linear", "fm": "FM", "deepfm": "DeepFM", "dlrm": "DLRM", "dcnv2": "DCNv2"}
+_SHOWN_CROSSES = 3
+#: A profile skips this many steps, which include compilation, unless the run is very short.
+_STEPS_BEFORE_PROFILE = 10
+#: By a head's criterion, the metrics in each epoch's line, with their titles.
+_EPOCH_METRICS = {"log_loss": {"log_loss": "validation", "auc": "AUC"}, "rmse": {"rmse": "RMSE"}}
 
 
-class TrainingDisplay(Hook):
-    """A live bar on a terminal, and a line for each epoch everywhere. Only process 0 shows it."""
+class TrainingDisplay(Hook, Observer):
+    """A live bar on a terminal, and a line for each epoch everywhere. Only process 0 shows it.
+
+    Args:
+        to_stderr: Whether to leave standard output free, as --json needs.
+        profile_folder: Where to write a profile of some steps, if one is wanted.
+        profile_server: Serves profiles during the first stage, if it is given.
+    """
 
     def __init__(
-        self, stderr: bool, devices: int, profiled: str | None, server: ProfileServer | None
+        self,
+        to_stderr: bool,
+        profile_folder: str | None = None,
+        profile_server: ProfileServer | None = None,
     ) -> None:
-        self._profiled, self._server = profiled, server
-        self._devices, is_quiet = devices, jax.process_index() > 0
-        # Markup is off because column names are the user's text.
+        self._profile_folder = profile_folder
+        self._profile_server = profile_server
+        is_quiet = jax.process_index() > 0
+        # Markup is off because the names of columns are the user's text.
         self._console = Console(
-            stderr=stderr, quiet=is_quiet, markup=False, emoji=False, highlight=False
+            stderr=to_stderr, quiet=is_quiet, markup=False, emoji=False, highlight=False
         )
         self._bar = Progress(
             BarColumn(),
@@ -43,103 +61,120 @@ class TrainingDisplay(Hook):
             disable=is_quiet or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, rate=0)
-        self._loops: list[dict[str, Any]] = []
+        #: The training records since the last validation.
+        self._loops: list[JsonObject] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.stop()
-
-    def note(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        """Within the block, the library's notices appear here too. Afterwards the bar is gone."""
+        try:
+            with notices.shown_by(self._print):
+                yield
+        finally:
+            self._bar.stop()
 
     def started(self, job: Job, trainer: Trainer) -> list[Hook]:
-        config: Any = job.first.config
-        schema, rows = job.first.schema, job.first.examples.training.rows
-        self._config, self._steps = config, -(-rows // config.batch_size)
-        self.note(f"Predicting {_target(job.first)}.")
-        self.note(f"Training on {rows:,} rows, and {_validation(job)}.")
-        table = Table("column", "used as", "", box=box.SIMPLE)
-        for decision in job.decisions:
-            cells = decision.column, in_words(decision.use), decision.detail
-            table.add_row(*map(printable, cells))
-        self._console.print(table)
-        if crosses := [" x ".join(schema.name_of(n) for n, _ in c.factors) for c in schema.crosses]:
-            shown = "; ".join(crosses[:3]) + "; ..." * (len(crosses) > 3)
-            verb = "Keeping" if config.init_from else "Found"
-            self.note(f"{verb} {len(crosses)} cross{'es' * (len(crosses) > 1)}: {shown}")
-        platform = jax.default_backend()
-        where = platform if self._devices == 1 else f"{self._devices} {platform} devices"
-        if jax.process_count() > 1:
-            where += f" in {jax.process_count()} processes"
-        self.note(
-            f"{_MODELS[config.model]} with {f'{config.members} members, ' * (config.members > 1)}"
-            f"dim {config.dim}, batch {config.batch_size}, l2 {config.l2:.2g}; "
-            f"{describe(platform)[0]} kernels on {where}."
-        )
+        stage = job.first
+        self._ranker = stage.ranker()
+        target = stage.schema.head.describe(stage.examples.training_labels.best_constant())
+        self._print(f"Predicting {target}.")
+        self._print(f"Training on {self._ranker.rows:,} rows, and {_describe_validation(job)}.")
+        self._console.print(_table_of_columns(job))
+        if stage.schema.crosses:
+            self._print(_describe_crosses(stage))
+        self._print(_describe_model(stage, trainer.mesh.size))
         if trainer.step:
-            self.note(f"Resuming from step {trainer.step:,}.")
-        elif config.init_from is not None:
-            self.note(f"Starting from the weights of {config.init_from}.")
+            self._print(f"Resuming from step {trainer.step:,}.")
+        elif stage.config.init_from is not None:
+            self._print(f"Starting from the weights of {stage.config.init_from}.")
         self._bar.start()
-        hooks: list[Hook] = [self._server, self] if self._server else [self]
-        if self._profiled is not None:
-            left = config.epochs * self._steps - trainer.step
-            hooks.append(Profiling(self._profiled, start=min(10, left // 2)))
+
+        hooks: list[Hook] = [self] if self._profile_server is None else [self._profile_server, self]
+        if self._profile_folder is not None:
+            steps_left = self._ranker.total_steps - trainer.step
+            start = min(_STEPS_BEFORE_PROFILE, steps_left // 2)
+            hooks.append(Profiling(self._profile_folder, start=start))
         return hooks
 
     def started_final(self, stage: Stage, trainer: Trainer) -> list[Hook]:
-        rows = stage.examples.training.rows
-        self._config, self._steps = stage.config, -(-rows // (stage.config.batch_size or 1))
-        self.note(f"Learning from the {rows:,} held-out rows too.")
+        self._ranker = stage.ranker()
+        self._print(f"Learning from the {self._ranker.rows:,} held-out rows too.")
         self._bar.reset(self._task, rate=0)
-        self._server = None
+        self._profile_server = None
         return [self]
 
     def begin(self, trainer: Trainer) -> None:
-        if self._server is not None:
-            self.note(f"Profiles can be captured from {self._server.address}.")
+        if self._profile_server is not None:
+            self._print(f"Profiles can be captured from {self._profile_server.address}.")
 
-    def after_loop(self, trainer: Trainer, record: dict[str, Any]) -> None:
+    def after_loop(self, trainer: Trainer, record: JsonObject) -> None:
         self._loops.append(record)
-        # Each improvement puts the early stop off.
-        best = (trainer.best or {"epoch": 1})["epoch"]
-        steps = min(self._config.epochs, best + self._config.patience) * self._steps
+        # Each improvement puts the early stop off, so this is the least that is left.
+        settings = self._ranker.settings
+        best_epoch = 1 if trainer.best is None else trainer.best["epoch"]
+        steps = min(settings.epochs, best_epoch + settings.patience) * self._ranker.steps_per_epoch
         self._bar.update(self._task, completed=trainer.step, total=steps, rate=record["rows_per_s"])
 
-    def after_validation(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        names = (
-            {"log_loss": "validation", "auc": "AUC"} if "log_loss" in record else {"rmse": "RMSE"}
-        )
-        line = f"epoch {record['epoch']:3}"
-        line += "".join(
-            f"  {names[k]} {record[k]:#.4g}" for k in names if record.get(k) is not None
-        )
-        judge = next(iter(names))
-        if record.get(CONSTANT + judge) is not None:
-            line += f"  constant {record[CONSTANT + judge]:#.4g}"
-        if rows := sum(loop["rows"] for loop in self._loops):
+    def after_validation(self, trainer: Trainer, record: JsonObject) -> None:
+        criterion = self._ranker.schema.head.criterion
+        titles = _EPOCH_METRICS[criterion] | {CONSTANT_PREFIX + criterion: "constant"}
+        parts = [f"epoch {record['epoch']:3}"]
+        for name, title in titles.items():
+            if record.get(name) is not None:
+                parts.append(f"{title} {record[name]:#.4g}")
+        rows = sum(loop["rows"] for loop in self._loops)
+        if rows:
             loss = sum(loop["loss"] * loop["rows"] for loop in self._loops) / rows
             seconds = sum(loop["rows"] / max(loop["rows_per_s"], 1) for loop in self._loops)
-            line += f"  training {loss:.4f}  {rows / seconds:9,.0f} rows/s"
+            parts += [f"training {loss:.4f}", f"{rows / seconds:9,.0f} rows/s"]
         self._loops.clear()
-        self.note(line + ("  best" if record == trainer.best else ""))
+        if record == trainer.best:
+            parts.append("best")
+        self._print("  ".join(parts))
+
+    def _print(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
 
 
-def _target(stage: Stage) -> str:
-    label = stage.schema.label
-    if isinstance(label, Binary):
-        share = stage.examples.trained.best_constant()[1]
-        return f"{label.column!r} = {label.positive} ({share:.1%} of rows)"
-    if isinstance(label, Classes):
-        names = ", ".join(label.names[:5]) + ", ..." * (len(label.names) > 5)
-        return f"{label.column!r} as one of {len(label.names)} classes ({names}); see --task"
-    return f"{label.column!r} as a quantity (mean {label.mean:g}); see --task"
+def _table_of_columns(job: Job) -> Table:
+    table = Table("column", "used as", "", box=box.SIMPLE)
+    for decision in job.decisions:
+        cells = decision.column, describe_use(decision.use), decision.detail
+        table.add_row(*map(printable, cells))
+    return table
 
 
-def _validation(job: Job) -> str:
-    examples, column = job.first.examples, job.first.config.split_by
+def _describe_crosses(stage: Stage) -> str:
+    schema = stage.schema
+    names = [
+        " x ".join(schema.name_of(factor.feature) for factor in cross.factors)
+        for cross in schema.crosses[:_SHOWN_CROSSES]
+    ]
+    if len(schema.crosses) > _SHOWN_CROSSES:
+        names.append("...")
+    verb = "Keeping" if stage.config.init_from else "Found"
+    noun = "cross" if len(schema.crosses) == 1 else "crosses"
+    return f"{verb} {len(schema.crosses)} {noun}: {'; '.join(names)}"
+
+
+def _describe_model(stage: Stage, num_devices: int) -> str:
+    architecture = stage.config.architecture()
+    settings = stage.config.hyperparameters()
+    members = f"{architecture.members} members, " if architecture.members > 1 else ""
+    platform = jax.default_backend()
+    kernels, _ = describe(platform)
+    where = platform if num_devices == 1 else f"{num_devices} {platform} devices"
+    if jax.process_count() > 1:
+        where += f" in {jax.process_count()} processes"
+    return (
+        f"{FAMILIES[architecture.name].title} with {members}dim {architecture.dim}, batch "
+        f"{settings.batch_size}, l2 {settings.l2:.2g}; {kernels} kernels on {where}."
+    )
+
+
+def _describe_validation(job: Job) -> str:
+    examples = job.first.examples
+    column = job.first.config.split_by
     text = f"validating on {examples.validation.rows:,}"
     if job.held_out == "latest":
         return (

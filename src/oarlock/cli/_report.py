@@ -1,11 +1,10 @@
-"""`oarlock report`."""
+"""`oarlock report`, which writes the page of a run or of a trainer's folder."""
 
 from typing import Annotated
 
 import typer
 
 from oarlock._base.checks import printable
-from oarlock.cli._common import note
 from oarlock.cli._flags import Command
 
 app = typer.Typer()
@@ -19,7 +18,7 @@ def _report(
     ] = None,
 ) -> None:
     """Write one offline page on a run, finished or not."""
-    from oarlock.fitting._run import RunFolder
-    from oarlock.fitting.report._writing import write_page
+    from oarlock.fitting.report import write_page
+    from oarlock.fitting.run_folder import RunFolder
 
-    print(printable(f"Wrote {write_page(RunFolder(run), out, note)}."))
+    print(printable(f"Wrote {write_page(RunFolder(run), out)}."))

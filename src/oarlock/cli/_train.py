@@ -1,11 +1,12 @@
-"""`oarlock train`."""
+"""`oarlock train`: its flags, and what it prints at the end. `fitting.run` does the work."""
 
 import json
 import os
 import shlex
 import shutil
 import sys
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,9 +20,13 @@ from oarlock.cli._common import (
     Rank,
     Restarts,
     StallLimit,
-    summary,
 )
+from oarlock.cli._figures import summary_lines
 from oarlock.cli._flags import Command
+from oarlock.models.ranking.families import list_families
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
 
 app = typer.Typer()
 
@@ -36,7 +41,7 @@ def _train(
         str | None,
         typer.Option(help="binary, multiclass or regression, if the label leaves doubt."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="linear, fm, deepfm, dlrm or dcnv2.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"{list_families()}.")] = None,
     validation: Annotated[
         list[str] | None,
         typer.Option("--eval", help="Validate on this file, not on rows that are held out."),
@@ -87,14 +92,15 @@ def _train(
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
     _check_eval_files(context.obj.arguments, data)
     if layout != Layout() and not context.obj.is_worker:
+        # Each worker runs this same command, and gets past this point.
         raise typer.Exit(supervise(layout, context.obj.arguments, is_script=False))
 
     import jax
 
     from oarlock._base.cache import keep_programs
     from oarlock.cli._progress import TrainingDisplay
-    from oarlock.fitting._config import Config
-    from oarlock.fitting._fit import fit
+    from oarlock.fitting.config import Config
+    from oarlock.fitting.run import train_run
     from oarlock.training import ProfileServer
     from oarlock.training.periods import Period
 
@@ -102,7 +108,7 @@ def _train(
     settings = Config.of(
         config,
         ignore,
-        bool(validation),
+        has_validation=bool(validation),
         label=label,
         task=task,
         model=model,
@@ -117,37 +123,56 @@ def _train(
     )
     keep_programs()
     server = None if profile_server is None else ProfileServer(profile_server)
-    chosen = jax.devices() if jax.process_count() > 1 else jax.devices()[: devices or 1]
-    if len(chosen) < (devices or 1) * jax.process_count():
-        raise ValueError(f"--devices is {devices}, but there are {jax.local_device_count()} here.")
-    mesh = jax.sharding.Mesh(chosen, "devices")
-    with TrainingDisplay(as_json, mesh.size, out if profile else None, server) as display:
-        best = fit(
+    mesh = _make_mesh(devices or 1)
+    display = TrainingDisplay(as_json, out if profile else None, server)
+    with display.showing():
+        result = train_run(
             data, validation, out, settings, mesh, checkpoint_every, display, with_report=True
         )
-    if jax.process_index():
+    if jax.process_index() > 0:
         return
     if as_json:
-        print(json.dumps(best))
-        return
-    kept = "the previous model" if best["kept"] == "previous" else f"epoch {best['epoch']}"
-    print(f"\nKept {kept} in {out}. On the validation rows:", *summary(best), sep="\n  ")
+        print(json.dumps(result))
+    else:
+        _print_ending(result, out, example_file=(validation or data)[0], has_profile=profile)
+
+
+def _make_mesh(devices_per_process: int) -> "Mesh":
+    import jax
+
+    # In a job of several processes, the supervisor has given each just its own devices.
+    devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:devices_per_process]
+    if len(devices) < devices_per_process * jax.process_count():
+        raise ValueError(
+            f"--devices is {devices_per_process}, but there are {jax.local_device_count()} here."
+        )
+    return jax.sharding.Mesh(devices, "devices")
+
+
+def _print_ending(
+    result: Mapping[str, object], out: str, example_file: str, has_profile: bool
+) -> None:
+    """Prints the kept model's figures, and the commands to type next."""
+    kept = "the previous model" if result["kept"] == "previous" else f"epoch {result['epoch']}"
+    print(f"\nKept {kept} in {out}. On the validation rows:", *summary_lines(result), sep="\n  ")
     # The environment that holds the command need not be active.
     program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
-    if profile:
-        print(f"To see where the time went:\n  {shlex.join([*program, 'profile', 'report', out])}")
+    if has_profile:
+        command = [*program, "profile", "report", out]
+        print(f"To see where the time went:\n  {shlex.join(command)}")
     command = [
+        *program,
         "predict",
         out,
-        (validation or data)[0],
+        example_file,
         "--out",
         os.path.join(out, "predictions.csv"),
     ]
-    print(f"Next, score this or any other file:\n  {shlex.join([*program, *command])}")
+    print(f"Next, score this or any other file:\n  {shlex.join(command)}")
 
 
 def _check_eval_files(arguments: list[str], data: list[str]) -> None:
-    """The shell turns `--eval test*.csv` into one file to validate on and others to train on."""
+    """Refuses what the shell makes of `--eval test*.csv`, which would train on all but one file."""
     for flag, _, following in zip(arguments, arguments[1:], arguments[2:], strict=False):
         if flag == "--eval" and len(data) > 1 and following in data:
             raise ValueError(

@@ -1,13 +1,20 @@
-"""DuckDB, set up to stay offline, quiet and within bounds."""
+"""Connections to DuckDB that stay offline, print nothing and keep within a memory limit.
+
+DuckDB is imported only when a connection is made, since the trainer's metrics seldom need it.
+"""
 
 import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 
-def connect() -> Any:
+def connect() -> "DuckDBPyConnection":
+    """Opens a new database in memory."""
     import duckdb
 
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
@@ -15,12 +22,19 @@ def connect() -> Any:
     return connection
 
 
-shared = functools.cache(connect)
+@functools.cache
+def shared() -> "DuckDBPyConnection":
+    """Returns the process's connection for small queries. Each thread needs a cursor of it."""
+    return connect()
 
 
 @contextlib.contextmanager
-def out_of_core() -> Iterator[Any]:
-    """A connection whose sorts and groups go to disk once they outgrow a fixed memory."""
+def out_of_core() -> Iterator["DuckDBPyConnection"]:
+    """Yields a connection whose sorts and groups go to disk once they outgrow a fixed memory.
+
+    Raises:
+        OSError: If the temporary folder runs out of room.
+    """
     import duckdb
 
     with tempfile.TemporaryDirectory(prefix="oarlock-") as folder, connect() as connection:

@@ -1,8 +1,7 @@
-"""Files as batches, for a model of the user's own."""
+"""`oarlock.Reader`, which turns files into batches for a model of the user's own."""
 
 import copy
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -10,12 +9,21 @@ from typing import Any, Self
 import pyarrow as pa
 
 from oarlock._base.checks import check_choice, check_integer, suggest
-from oarlock.data._casts import CellError, cast, schema_of
-from oarlock.data._cells import in_parallel
-from oarlock.data._piles import Batches
-from oarlock.data._table_piles import TablePiles
-from oarlock.data.sources import ColumnError, Expected, Source, opened
-from oarlock.data.sources._open import FORMATS, EmptyError, files_of, format_of, names_in
+from oarlock.data._arrow_store import ArrowStore
+from oarlock.data._casts import CellError, arrow_schema, cast
+from oarlock.data.cells import ArrowColumn, in_parallel
+from oarlock.data.shuffling import Batches, Boundaries
+from oarlock.data.sources import (
+    FORMATS,
+    ColumnError,
+    Data,
+    EmptyFileError,
+    ReadHints,
+    Source,
+    expand,
+    format_of,
+    open_source,
+)
 
 
 class Reader:
@@ -23,27 +31,41 @@ class Reader:
 
     A batch is an Arrow table, and follows from the columns' data, the seed, the epoch and its
     position alone. So `Trainer.train` takes a reader as its data, and resumes without reading up
-    to its place. The files are parsed once, now, into the temporary folder.
+    to its place. The files are parsed once, by the constructor, into the temporary folder.
 
     Args:
         data: A file, a folder or a pattern, or a list of them; or a table in memory. Files are
             CSV, TSV, JSON Lines, Parquet or TFRecord, on a disk or in s3:// or gs://.
         columns: The type of each column to read: `int`, `float`, `bool`, `str` or `bytes`, or a
             list of one, such as `list[str]`. They come as int64, float32 and so on.
-        batch_size: Rows in each batch but the last.
+        batch_size: The number of rows in each batch but the last.
         shuffle: Whether each epoch has all rows in a new order. Otherwise they keep the files'.
-        drop_remainder: Leaves out a last batch that is short.
+        seed: Seeds the shuffle.
+        drop_remainder: Whether to leave out a last batch that is short.
         shard: `(index, count)`, to read only every count-th file, from that index on.
         format: "csv", "tsv", "json", "parquet" or "tfrecord", for files whose names do not say.
 
     Attributes:
-        rows: How many were read.
+        rows: How many rows were read.
+
+    Raises:
+        TypeError: If `columns` names a type that is not among those above.
+        ValueError: If a file is damaged or lacks a column, if a cell does not fit its column's
+            type, or if there are no rows. The message names the file and the row.
+
+    Example:
+        >>> import pathlib
+        >>> import oarlock as ol
+        >>> _ = pathlib.Path("clicks.csv").write_text("item,tags\\n7,new|red\\n8,\\n9,red\\n")
+        >>> reader = ol.Reader("clicks.csv", {"item": int, "tags": list[str]}, 2, shuffle=False)
+        >>> [batch.to_pydict() for batch in reader(epoch=0)]
+        [{'item': [7, 8], 'tags': [['new', 'red'], []]}, {'item': [9], 'tags': [['red']]}]
     """
 
     def __init__(
         self,
-        data: Any,
-        columns: Mapping[str, Any],
+        data: Data,
+        columns: Mapping[str, object],
         batch_size: int,
         *,
         shuffle: bool,
@@ -52,26 +74,46 @@ class Reader:
         shard: tuple[int, int] | None = None,
         format: str | None = None,
     ) -> None:
-        schema, seed = schema_of(columns), check_integer("seed", seed, 0, 2**64 - 1)
-        self._batch_size = check_integer("batch_size", batch_size, 1)
-        self._seed, self._drops = seed if shuffle else None, drop_remainder
-        self._functions: tuple[Callable[[Any], Any], ...] = ()
+        schema = arrow_schema(columns)
+        seed = check_integer("seed", seed, 0, 2**64 - 1)
+        batch_size = check_integer("batch_size", batch_size, 1)
         if format is not None:
             check_choice("format", format, FORMATS)
-        files = _Files(_share(data, shard), schema, format)
-        piles = TablePiles(schema, files.batches())
-        if lack := files.lack(piles.rows, batch_size if drop_remainder else 1):
-            # The other shards may have what this one lacks.
-            if shard is None or shard[1] == 1:
-                raise ValueError(lack)
-            files.notes.append(lack)
-        for note in files.notes:
-            warnings.warn(note, stacklevel=2)
-        self._piles = piles.dealt(seed) if shuffle else piles
-        self.rows = piles.rows
 
-    def map(self, function: Callable[[Any], Any]) -> Self:
-        """A reader whose batches are `function` of these. The two share what was parsed."""
+        parser = _Parser(_files_of_shard(data, shard), schema, format)
+        store = ArrowStore(schema, parser.batches())
+        problem = parser.overall_problem(store.rows, batch_size if drop_remainder else 1)
+        if problem is not None:
+            if shard is None or shard[1] == 1:
+                raise ValueError(problem)
+            # The other shards may have what this one lacks.
+            parser.remarks.append(problem)
+        for remark in parser.remarks:
+            warnings.warn(remark, stacklevel=2)
+
+        self.rows = store.rows
+        self._store = store.repartitioned(seed) if shuffle else store
+        self._seed = seed if shuffle else None
+        self._boundaries = Boundaries.fixed(store.rows, batch_size, drop_remainder)
+        self._functions: tuple[Callable[[Any], object], ...] = ()
+
+    def map(self, function: Callable[[Any], object]) -> Self:
+        """Returns a reader whose batches are `function` of this one's.
+
+        The two readers share what was parsed, and this one is not changed.
+
+        Args:
+            function: Takes a batch. It is called each time that a batch is asked for.
+
+        Raises:
+            TypeError: If `function` cannot be called.
+
+        Example:
+            >>> import oarlock as ol
+            >>> reader = ol.Reader({"price": [1.5, 2, 4]}, {"price": float}, 3, shuffle=False)
+            >>> reader.map(lambda table: table["price"].to_numpy())()[0]
+            array([1.5, 2. , 4. ], dtype=float32)
+        """
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, got {function!r:.200}.")
         mapped = copy.copy(self)
@@ -79,34 +121,28 @@ class Reader:
         return mapped
 
     def __call__(self, epoch: int = 0) -> Sequence[Any]:
+        """Returns the batches of an epoch, as a sequence that reads each one when it is asked for.
+
+        Args:
+            epoch: The number of the epoch, from 0. With `shuffle`, it decides the order.
+
+        Raises:
+            ValueError: If `epoch` is negative.
+        """
         epoch = check_integer("epoch", epoch, 0)
         seed = () if self._seed is None else (self._seed, epoch)
-        return _Full(self._piles, self._batch_size, self._finish, seed, self._drops)
+        return Batches(self._store, self._boundaries, self._finish_batch, seed)
 
-    def _finish(self, batch: Any, position: int) -> Any:
+    def _finish_batch(self, rows: pa.RecordBatch, position: int) -> object:
+        batch = pa.Table.from_batches([rows])
         for function in self._functions:
             batch = function(batch)
         return batch
 
 
-class _Full(Batches):
-    """All but the last have the size that was asked for, so that a user's step compiles once."""
-
-    def __init__(
-        self, piles: Any, size: int, finish: Any, seed: Sequence[int], drops: bool
-    ) -> None:
-        super().__init__(piles, size, finish, seed)
-        self._size = size
-        self._count -= drops and piles.rows % size > 0
-
-    def _start(self, position: int) -> int:
-        return min(position * self._size, self._piles.rows)
-
-
-def _share(data: Any, shard: tuple[int, int] | None) -> list[Any]:
-    """Each file to read, or the table."""
-    names = names_in(data)
-    files = [data] if names is None else [f for name in names for f in files_of(os.fspath(name))]
+def _files_of_shard(data: Data, shard: tuple[int, int] | None) -> list[Data]:
+    """Returns the name of each file to read, or else the one table."""
+    files = list(expand(data))
     if not files:
         raise ValueError("The list of files is empty.")
     if shard is None:
@@ -119,63 +155,83 @@ def _share(data: Any, shard: tuple[int, int] | None) -> list[Any]:
             f"{count} shards need as many files, and there are {len(files)}. Split the data, or "
             'leave shard out and have each process read all of it, with feed="global".'
         )
-    return files[check_integer("The shard's index", shard[0], 0, count - 1) :: count]
+    index = check_integer("The shard's index", shard[0], 0, count - 1)
+    return files[index::count]
 
 
-class _Files:
-    def __init__(self, files: Sequence[Any], schema: pa.Schema, format: str | None) -> None:
-        self._files, self._schema = files, schema
-        self._expected = Expected(schema.names, format=format)
-        self._absent, self._known = set(schema.names), dict[str, None]()
-        self.notes: list[str] = []
+class _Parser:
+    """Parses files into batches of the declared types.
+
+    Attributes:
+        remarks: What the user should be warned of, once `batches` has been read to its end.
+    """
+
+    def __init__(self, files: Sequence[Data], schema: pa.Schema, format: str | None) -> None:
+        self._files = files
+        self._schema = schema
+        self._hints = ReadHints(schema.names, format=format)
+        self._absent_columns = set(schema.names)
+        self._seen_columns: dict[str, None] = {}
+        self.remarks: list[str] = []
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        # One at a time, so that only one from a store takes up room here.
+        # Files are opened one at a time, so that only one copy from an object store is on disk.
         for file in self._files:
             try:
-                with opened(file, self._expected, self.notes.append) as (source,):
-                    self._absent = {name for name in self._absent if name not in source}
-                    self._known |= dict.fromkeys(source.columns)
-                    yield from self._typed(source)
-            except EmptyError as error:
-                # Writers of shards leave those without records so.
-                self.notes.append(str(error))
+                with open_source(file, self._hints) as source:
+                    self.remarks += source.remarks
+                    self._absent_columns = {n for n in self._absent_columns if n not in source}
+                    self._seen_columns |= dict.fromkeys(source.columns)
+                    yield from self._batches_of(source)
+            except EmptyFileError as error:
+                # Programs that write shards leave an empty file for a shard without records.
+                self.remarks.append(str(error))
             except ColumnError as error:
-                raise ValueError(error.advised("of columns")) from None
+                raise ValueError(error.with_advice("of columns")) from None
             except ValueError as error:
-                if isinstance(file, str) and not (self._expected.format or format_of(file)):
+                if isinstance(file, str) and not (self._hints.format or format_of(file)):
                     hint = "It was read as CSV; if it is not, give its format."
                     raise ValueError(f"{error} {hint}") from None
                 raise
 
-    def lack(self, rows: int, least: int) -> str | None:
-        """What is wrong with all of them together."""
+    def overall_problem(self, rows: int, min_rows: int) -> str | None:
+        """Says what is wrong with all files together, given how many `rows` they had."""
         first = self._files[0]
         where = first if isinstance(first, str) else "the table"
-        where += " and the files after it" * (len(self._files) > 1)
+        if len(self._files) > 1:
+            where += " and the files after it"
         if not rows:
             return f"There are no rows in {where}."
-        if name := min(self._absent, default=None):
-            return f"No record of {where} has {name!r}. {suggest(name, self._known)}"
-        if rows < least:
-            return f"drop_remainder leaves no batch of {least:,} from the {rows:,} rows in {where}."
+        if self._absent_columns:
+            name = min(self._absent_columns)
+            return f"No record of {where} has {name!r}. {suggest(name, self._seen_columns)}"
+        if rows < min_rows:
+            return (
+                f"drop_remainder leaves no batch of {min_rows:,} from the {rows:,} rows in {where}."
+            )
         return None
 
-    def _typed(self, source: Source) -> Iterator[pa.RecordBatch]:
-        before = skipped = 0
+    def _batches_of(self, source: Source) -> Iterator[pa.RecordBatch]:
+        first_row = 0
+        skipped = 0
         for arrays in source.arrays(self._schema.names):
-            column = functools.partial(_column, source, arrays, before)
-            batch = pa.record_batch(in_parallel(column, self._schema), schema=self._schema)
-            is_blank = source.blank_rows(before, list(arrays.values()))
-            before, skipped = before + len(batch), skipped + int(is_blank.sum())
+            convert = functools.partial(_convert_column, source, arrays, first_row)
+            batch = pa.record_batch(in_parallel(convert, self._schema), schema=self._schema)
+            is_blank = source.blank_rows(first_row, list(arrays.values()))
+            first_row += len(batch)
+            skipped += int(is_blank.sum())
             yield batch.filter(~is_blank) if is_blank.any() else batch
         if skipped:
-            self.notes.append(f"{source.name}: skipped {skipped:,} empty rows.")
+            self.remarks.append(f"{source.name}: skipped {skipped:,} empty rows.")
 
 
-def _column(source: Source, arrays: Mapping[str, Any], before: int, field: pa.Field) -> pa.Array:
+def _convert_column(
+    source: Source, arrays: Mapping[str, ArrowColumn], first_row: int, field: pa.Field
+) -> pa.Array:
     try:
         return cast(arrays[field.name], field.type, source.has_lists)
     except CellError as error:
-        where = f"{source.name}: column {field.name!r} in data row {before + error.position + 1:,}"
-        raise ValueError(f"{where} {error}.") from None
+        row = first_row + error.position + 1
+        raise ValueError(
+            f"{source.name}: column {field.name!r} in data row {row:,} {error}."
+        ) from None

@@ -1,24 +1,31 @@
-"""The settings that follow from the number of rows."""
+"""The default settings, which follow from the number of rows. docs/models.md lists them."""
 
-import math
+from oarlock.data.shuffling import ceil_div
+from oarlock.fitting.config import Config, Split
 
-from oarlock.fitting._config import Config
-from oarlock.models.ranking._network import PENALTY
-
-#: Below the first, steps are few and noisy. From the second on, one wider network replaces the
-#: ensemble, and is left to find its own crosses.
-_SMALL, _LARGE = 30_000, 1_000_000
-#: Enough to pick an epoch by; and as many as are worth the time where rows are plenty.
-_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 20_000, 200_000
+#: With fewer rows than this, steps are few and noisy.
+_SMALL_ROWS = 30_000
+#: From this many rows on, one wider network replaces the ensemble, and finds its own crosses.
+_LARGE_ROWS = 1_000_000
+#: With more classes than this, an ensemble's table rows would be too wide.
+_MAX_ENSEMBLE_OUTPUTS = 16
+#: This many validation rows are enough to pick an epoch by.
+_ENOUGH_VALIDATION_ROWS = 20_000
+#: More than this many are not worth the time, however many rows there are.
+_MAX_VALIDATION_ROWS = 200_000
 #: An epoch of an update takes at least this many steps, of at least as many rows.
-_FEWEST_STEPS = 16
+_MIN_UPDATE_STEPS = 16
+#: Training goes on for at least so many epochs and steps without a better validation.
+_MIN_PATIENCE_EPOCHS = 3
+_MIN_PATIENCE_STEPS = 100
 
 
-def before_split(config: Config, rows: int, outputs: int) -> Config:
-    is_large = rows >= _LARGE
-    return config.filled(
+def for_model(config: Config, rows: int, num_outputs: int) -> Config:
+    """Fills in the size of the model and of its vocabularies, given all rows of the data."""
+    is_large = rows >= _LARGE_ROWS
+    return config.with_defaults(
         model="deepfm",
-        members=1 if is_large or outputs > 16 else 4,
+        members=1 if is_large or num_outputs > _MAX_ENSEMBLE_OUTPUTS else 4,
         dim=16 if is_large else 8,
         hidden=[128, 128] if is_large else [64, 64],
         crosses=not is_large,
@@ -27,11 +34,11 @@ def before_split(config: Config, rows: int, outputs: int) -> Config:
     )
 
 
-def validation_fraction(split: str, rows: int, members: int, is_retrain: bool) -> float:
-    """The share of the latest rows, or the share that each member holds out.
+def validation_fraction(split: Split, rows: int, members: int, is_retrain: bool) -> float:
+    """Returns the share of the latest rows to hold out, or the share that each member holds out.
 
-    A first fit finds its crosses and spreads in the other rows, so it leaves most for that. A
-    retrain needs none for that and has few rows, so it is judged on as many as it can be.
+    A first fit finds its crosses and priors in the other rows, so it leaves most rows for that. A
+    retrain needs none for that and has few rows, so it is validated on as many as it can be.
     """
     if split == "latest":
         share = 0.5 if is_retrain else 0.1
@@ -39,33 +46,40 @@ def validation_fraction(split: str, rows: int, members: int, is_retrain: bool) -
         share = min(0.25, 1 / members)
     else:
         share = min(0.1, 0.2 / members)
-    is_plain = split == "random" and rows < _LARGE
-    most = _VALIDATION_ROWS / members if is_plain else _MOST_VALIDATION_ROWS
-    return min(share, float(f"{most / rows:.2g}"))
+    max_rows: float = _MAX_VALIDATION_ROWS
+    if split == "random" and rows < _LARGE_ROWS:
+        max_rows = _ENOUGH_VALIDATION_ROWS / members
+    return min(share, float(f"{max_rows / rows:.2g}"))
 
 
-def after_split(config: Config, rows: int, is_version_1: bool) -> Config:
-    config = config.replace(batch_size=min(config.batch_size or _batch_size(rows), rows))
-    if is_version_1:
-        return config.filled(epochs=100, patience=_patience(config, rows), l2=50 / rows)
-    epochs = 12 if rows < _SMALL else max(1, min(8, round(3 * _LARGE / rows)))
-    return config.filled(
+def for_first_fit(config: Config, rows: int, penalty: float) -> Config:
+    """Fills in the settings for training from scratch on `rows` rows.
+
+    `penalty` is the model's `ModelConstants.penalty`.
+    """
+    batch_size = min(config.batch_size or _batch_size(rows), rows)
+    is_small = rows < _SMALL_ROWS
+    epochs = 12 if is_small else max(1, min(8, round(3 * _LARGE_ROWS / rows)))
+    return config.replace(batch_size=batch_size).with_defaults(
         epochs=epochs,
-        patience=max(_patience(config, rows), epochs // 2),
-        l2=PENALTY / rows,
-        table_learning_rate=0.05 if rows < _SMALL else 0.125,
+        patience=max(_patience(rows, batch_size), epochs // 2),
+        l2=penalty / rows,
+        table_learning_rate=0.05 if is_small else 0.125,
         dense_learning_rate=0.003,
         unknown_rate=0.0,
     )
 
 
 def for_update(config: Config, rows: int, l2: float) -> Config:
-    """For training that starts from a model. The rows count once, however many epochs there are."""
-    usual = min(_batch_size(rows), max(_FEWEST_STEPS, rows // _FEWEST_STEPS))
-    config = config.replace(batch_size=min(config.batch_size or usual, rows))
-    return config.filled(
-        epochs=1 if rows >= 2 * _LARGE else 2,
-        patience=_patience(config, rows),
+    """Fills in the settings for training that starts from a model.
+
+    An update counts each row once, however many epochs it takes.
+    """
+    usual_size = min(_batch_size(rows), max(_MIN_UPDATE_STEPS, rows // _MIN_UPDATE_STEPS))
+    batch_size = min(config.batch_size or usual_size, rows)
+    return config.replace(batch_size=batch_size).with_defaults(
+        epochs=1 if rows >= 2 * _LARGE_ROWS else 2,
+        patience=_patience(rows, batch_size),
         l2=l2,
         table_learning_rate=0.05,
         dense_learning_rate=0.003,
@@ -74,10 +88,10 @@ def for_update(config: Config, rows: int, l2: float) -> Config:
 
 
 def _batch_size(rows: int) -> int:
-    return min(max(rows // 100, 128), 1024) if rows < 4 * _LARGE else 4096
+    return min(max(rows // 100, 128), 1024) if rows < 4 * _LARGE_ROWS else 4096
 
 
-def _patience(config: Config, rows: int) -> int:
-    """An epoch of a small file is too few steps to judge progress by."""
-    assert config.batch_size is not None
-    return max(3, math.ceil(100 / math.ceil(rows / config.batch_size)))
+def _patience(rows: int, batch_size: int) -> int:
+    """Returns it in epochs. One epoch of a small file is too few steps to judge progress by."""
+    steps_per_epoch = ceil_div(rows, batch_size)
+    return max(_MIN_PATIENCE_EPOCHS, ceil_div(_MIN_PATIENCE_STEPS, steps_per_epoch))

@@ -1,35 +1,46 @@
-"""How the models of a chain of retrains have done on the rows that came after them.
+"""Records how the models of a chain of retrains have done on the rows that came after them.
 
 One day's figure says as much about that day as about the model, so the last few say better what to
 expect tomorrow.
 """
 
 import statistics
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import TypeAlias
 
-from oarlock.serving._measures import PREVIOUS
+from oarlock.models.evaluation import PREVIOUS_PREFIX
 
 #: The metrics of each run, oldest first.
 History: TypeAlias = list[dict[str, float]]
 
-RECENT = "recent_"
-_MOST_RUNS = 14
+_RECENT_PREFIX = "recent_"
+_MAX_RUNS = 14
 _METRICS = "auc", "log_loss", "accuracy", "rmse"
 
 
-def extended(history: History, validation: dict[str, Any], is_for_later_rows: bool) -> History:
-    """A retrain adds the previous model's figures, since that model has seen none of its rows."""
-    is_retrain = any(name.startswith(PREVIOUS) for name in validation)
-    if not is_retrain and not is_for_later_rows:
+def extended(
+    history: History, validation: Mapping[str, float | None], is_on_later_rows: bool
+) -> History:
+    """Adds a run's validation, if it shows how a model does on rows from after its training.
+
+    A retrain adds the previous model's figures, since that model has seen none of its rows.
+    """
+    is_retrain = any(name.startswith(PREVIOUS_PREFIX) for name in validation)
+    if not is_retrain and not is_on_later_rows:
         return history
-    figures = {name: validation.get(PREVIOUS * is_retrain + name) for name in _METRICS}
-    return [*history, {name: own for name, own in figures.items() if own is not None}][-_MOST_RUNS:]
+    prefix = PREVIOUS_PREFIX if is_retrain else ""
+    figures = {name: validation.get(prefix + name) for name in _METRICS}
+    known = {name: value for name, value in figures.items() if value is not None}
+    return [*history, known][-_MAX_RUNS:]
 
 
-def recent_figures(history: History) -> dict[str, Any]:
-    """Medians, which a broken day hardly moves. A single run has none."""
+def recent_figures(history: History) -> dict[str, float]:
+    """Returns the medians, which a broken day hardly moves. A single run has none."""
     if len(history) < 2:
         return {}
-    values = {name: [run[name] for run in history if name in run] for name in _METRICS}
-    medians = {RECENT + name: statistics.median(own) for name, own in values.items() if own}
-    return medians | {RECENT + "runs": len(history)}
+    figures = {}
+    for name in _METRICS:
+        values = [run[name] for run in history if name in run]
+        if values:
+            figures[_RECENT_PREFIX + name] = statistics.median(values)
+    return figures | {_RECENT_PREFIX + "runs": len(history)}

@@ -1,92 +1,110 @@
-"""The model that a retrain starts from, and what it makes of today's rows."""
+"""The model that an update starts from, and what it makes of today's rows."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oarlock.data._cells import Chunk
-from oarlock.fitting import _day_checks
-from oarlock.fitting._config import Config
-from oarlock.fitting._evidence import Evidence, Usual
-from oarlock.fitting._run import RunFolder
-from oarlock.fitting.ingest._rows import Sample
-from oarlock.fitting.ingest._split import HELD, Folds
-from oarlock.models.ranking._ready import ReadyModel
+from oarlock.data import notices
+from oarlock.data.cells import Chunk, Floats, Mask
+from oarlock.data.shuffling import ceil_div
+from oarlock.fitting import ingest
+from oarlock.fitting._evidence import Evidence
+from oarlock.fitting._label_checks import find_label_problem
+from oarlock.fitting.config import Config
+from oarlock.fitting.ingest.splits import VALIDATE_ONLY, Folds, out_of_fold_mean
+from oarlock.fitting.run_folder import RunFolder
+from oarlock.models.evaluation import with_negatives_scaled
+from oarlock.models.ranking.model import ReadyModel
 from oarlock.runtime.messages import first_of
-from oarlock.serving._measures import mean_of_judges, with_negatives_scaled
 
-_CHECKED_ROWS = 2**16
+#: Labels are checked in this many rows at most.
+_MAX_CHECKED_ROWS = 2**16
+
+
+class ParentScores(NamedTuple):
+    #: Of shape [rows, outputs].
+    outputs: Floats
+    #: Whether each value is unknown to the parent, of shape [rows, single-valued features].
+    is_unknown: Mask
 
 
 @dataclass(frozen=True)
 class Parent:
-    #: The folder whose own checkpoints have the model.
+    """A trained model with its evidence.
+
+    Attributes:
+        folder: The folder whose own checkpoints have the model.
+        model: Its best checkpoint.
+        evidence: The data behind it.
+        penalty: The precision of the prior that the first fit put on each weight.
+    """
+
     folder: RunFolder
     model: ReadyModel
     evidence: Evidence
-    #: The precision of the prior that the first fit put on each weight.
     penalty: float
 
     @staticmethod
-    def load(folder: RunFolder, note: Callable[[str], None]) -> "Parent":
-        """All processes call this together."""
-        model, evidence = folder.best_model(note), folder.evidence(note)
-        return Parent(folder, model, evidence, (folder.config().l2 or 0) * evidence.notes.rows)
+    def load(folder: RunFolder) -> "Parent":
+        """Reads a folder's best model. All processes call this together."""
+        model = folder.best_model()
+        evidence = folder.evidence()
+        penalty = folder.config().hyperparameters().l2 * evidence.summary.rows
+        return Parent(folder, model, evidence, penalty)
 
     def constant_for(self, config: Config) -> list[float] | None:
-        """The model's own, for rows whose negatives are kept at today's rate."""
-        return with_negatives_scaled(self.model.schema.constant, math.exp(-self._shift(config)))
+        """Returns the model's constant, for rows whose negatives are kept at today's rate."""
+        factor = math.exp(-self.logit_shift(config))
+        return with_negatives_scaled(self.model.schema.constant, factor)
 
-    def score(
-        self, chunk: Chunk, folds: Folds, config: Config
-    ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Scores validation rows by the members that will judge them in today's model too.
+    def logit_shift(self, config: Config) -> float:
+        """Returns what the model's logits gain where negatives are kept at today's rate."""
+        return math.log(self.model.architecture.negative_rate / config.share_of_negatives_kept)
 
-        Returns:
-            The outputs, and for each view without slots whether a row's value is unknown.
-        """
+    def score(self, chunk: Chunk, folds: Folds, config: Config) -> ParentScores:
+        """Scores validation rows with the members that will score them in today's model too."""
         schema = self.model.schema
         encoded = schema.encode(chunk)
-        outputs = mean_of_judges(self.model._member_outputs(encoded), folds) + self._shift(config)
-        return outputs.astype(np.float32), schema.is_unknown(encoded)
+        outputs = out_of_fold_mean(self.model.member_outputs(encoded), folds)
+        outputs = (outputs + self.logit_shift(config)).astype(np.float32)
+        return ParentScores(outputs, schema.is_unknown(encoded))
 
-    def check(
-        self, sample: Sample, config: Config, note: Callable[[str], None]
-    ) -> tuple[Usual, bool]:
-        """Warns of columns and labels that look broken. All processes call this together.
+    def check_columns(self, sample: ingest.Sample, config: Config) -> ingest.AnomalyShares:
+        """Warns of columns that look broken, and returns what is usual from now on."""
+        summary = self.evidence.summary
+        today = ingest.measure_anomalies(
+            self.model.schema, summary.drift, sample.cells, config.split_by
+        )
+        ingest.warn_of_changed_columns(today, summary.usual, rows=len(sample.folds))
+        return ingest.adapt_usual_shares(summary.usual, today)
 
-        Returns:
-            What is usual for the columns from now on, and whether the labels look broken.
-        """
-        schema, notes = self.model.schema, self.evidence.notes
-        today = _day_checks.oddities(schema, notes.drift, sample.cells, config.split_by)
-        for text in _day_checks.odd_columns(today, notes.usual, sample.cells):
-            note(text)
-        problem = first_of(lambda: self._odd_labels(sample, config))
-        if problem:
-            note(f"Warning: {problem}. Check how they were made.")
-        return _day_checks.adapted(notes.usual, today), problem is not None
+    def check_labels(self, sample: ingest.Sample, config: Config) -> bool:
+        """Warns and returns True if the labels look broken. All processes call this together."""
+        problem = first_of(lambda: self._find_label_problem(sample, config))
+        if problem is not None:
+            notices.warn(f"{problem}. Check how they were made.")
+        return problem is not None
 
-    def _odd_labels(self, sample: Sample, config: Config) -> str | None:
-        every = math.ceil(len(sample.folds) / _CHECKED_ROWS)
-        cells, folds, weights = sample.where(np.arange(len(sample.folds)) % every == 0)
-        label, is_held = self.model.schema.label, folds == HELD
-        outputs = self.score(cells, np.full_like(folds, HELD), config)[0]
-        labels = label.encode(cells[label.column])
-        parts = {f"the labels in {label.column!r}": np.ones_like(is_held)}
-        if is_held.any():
+    def _find_label_problem(self, sample: ingest.Sample, config: Config) -> str | None:
+        rows = len(sample.folds)
+        cells, folds, weights = sample.where(
+            np.arange(rows) % ceil_div(rows, _MAX_CHECKED_ROWS) == 0
+        )
+        head = self.model.schema.head
+        # No member of the parent has seen any of these rows, so all of them score each one.
+        outputs = self.score(cells, np.full_like(folds, VALIDATE_ONLY), config).outputs
+        labels = head.encode(cells[head.column])
+
+        is_held_out = folds == VALIDATE_ONLY
+        subsets = {"the labels": np.ones_like(is_held_out)}
+        if is_held_out.any():
             # A log may break in the middle of a file.
-            parts[f"the held-out rows' labels in {label.column!r}"] = is_held
-            parts[f"the training rows' labels in {label.column!r}"] = ~is_held
-        for subject, own in parts.items():
-            if problem := _day_checks.odd_labels(label, outputs[own], labels[own], weights[own]):
-                return f"{subject} {problem}"
+            subsets["the held-out rows' labels"] = is_held_out
+            subsets["the training rows' labels"] = ~is_held_out
+        for subject, chosen in subsets.items():
+            problem = find_label_problem(head, outputs[chosen], labels[chosen], weights[chosen])
+            if problem is not None:
+                return f"{subject} in {head.column!r} {problem}"
         return None
-
-    def _shift(self, config: Config) -> float:
-        """What the model's logits gain for rows whose negatives are kept at today's rate."""
-        return math.log(self.model._design.negative_rate / (config.negative_rate or 1.0))

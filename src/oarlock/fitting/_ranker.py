@@ -1,9 +1,9 @@
-"""A ready model on the trainer: its tables, its loss, its optimizers and its batches."""
+"""Puts a ready ranking model on the `Trainer`: its tables, loss, optimizers and batches."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,55 +12,84 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
+from oarlock._base.batches import IDS
 from oarlock._base.trees import name_of
+from oarlock._base.types import PyTree
 from oarlock.cost import Traffic
-from oarlock.data._piles import Batches, Piles
+from oarlock.data.cells import Floats
+from oarlock.data.record_store import Records, RecordStore
+from oarlock.data.shuffling import Batches, Boundaries, ceil_div
 from oarlock.embedding import Embedding, Feature, Table
-from oarlock.fitting.ingest._drift import Drift
-from oarlock.models._heads import losses
-from oarlock.models.ranking._design import CROSSES, VIEWS, Design, ids_of
-from oarlock.models.schema._labels import Binary, Quantity
-from oarlock.models.schema._schema import Schema
+from oarlock.fitting.config import Config, Hyperparameters
+from oarlock.fitting.ingest import FOLD, LABEL, WEIGHT, Drift
+from oarlock.fitting.ingest.splits import out_of_fold_mean
+from oarlock.models.evaluation import Evaluator
+from oarlock.models.ranking.architecture import Architecture, ids_by_table
+from oarlock.models.ranking.network import VECTORS, Network
+from oarlock.models.schema import CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS, Encoded, Schema
 from oarlock.optim import Adagrad
-from oarlock.serving._measures import Measures, mean_of_judges
+from oarlock.runtime.batching import LARGEST
 from oarlock.training import Trainer
 
-#: How often the weights that read the vectors would shrink by e in an epoch at the full rate.
-_DECAYS_PER_EPOCH = 1.0
+#: The fields of stored records, with the ids of the two tables moved under `IDS`.
+Batch: TypeAlias = dict[str, PyTree]
+#: In a retrain, the field of a validation row that has the previous model's outputs.
+PREVIOUS_OUTPUTS = "previous"
 
-
-def design_of(config: Any) -> Design:
-    sizes = config.dim, config.hidden, config.members
-    return Design(config.model, *sizes, config.negative_rate or 1.0)
+_TABLE_INITIAL_STD = 0.01
+#: At the full learning rate, weight decay would shrink an MLP's first layer by e in one epoch, or
+#: in this many steps if an epoch has fewer.
+_MIN_DECAY_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Ranker:
+    """The recipe for training one ranking model on one set of rows.
+
+    Attributes:
+        schema: The model's.
+        config: The settings, all worked out.
+        rows: The number of training rows.
+        first_step: Where the optimizers' counts start.
+        drift: What training prepares the model for in later rows.
+        is_update: Whether it starts from a model, whose evidence then replaces the penalties.
+    """
+
     schema: Schema
-    #: A resolved `Config`.
-    config: Any
+    config: Config
     rows: int
-    #: Where the optimizers' counts start, in a retrain of format version 2.
     first_step: int = 0
     drift: Drift = dataclasses.field(default_factory=Drift)
-    #: Whether it starts from a model, whose evidence then takes the place of the penalties.
     is_update: bool = False
+
+    @functools.cached_property
+    def settings(self) -> Hyperparameters:
+        return self.config.hyperparameters()
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return self.config.architecture()
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows // self.config.batch_size)
+        return ceil_div(self.rows, self.settings.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.settings.epochs * self.steps_per_epoch
 
     def trainer(self, mesh: Mesh, constant: list[float] | None = None, **options: Any) -> Trainer:
-        """`constant` is what the validation figures stand beside."""
-        # First, as it checks that the job fits.
+        """Builds the trainer, with further `options`. Validation compares it with `constant`."""
+        # This comes first, as it checks that the job fits in memory.
         embedding = self.embedding(mesh)
+        network = jax.jit(self.init_network)(np.uint32(self.settings.seed), self._initial_bias())
         return Trainer(
-            self._loss,
-            jax.jit(self._network)(np.uint32(self.config.seed), np.float32(self._initial_bias())),
-            self._optimizer,
+            self.loss,
+            network,
+            self.dense_optimizer,
             embedding=embedding,
-            seed=self.config.seed,
-            metrics=functools.partial(Measures, self.schema.label, constant),
+            seed=self.settings.seed,
+            metrics=functools.partial(Evaluator, self.schema.head, constant),
             steps_per_loop="0.5s",
             # The command says for itself where a run is.
             quiet=True,
@@ -68,141 +97,206 @@ class Ranker:
             **options,
         )
 
-    def accumulator_for(self, precision: Any, learning_rate: float) -> Any:
-        """Adagrad's start for weights that all epochs together move by gradient / `precision`.
-
-        That gradient is of the sum of the rows' losses, while a step takes the mean over a batch
-        and the members, at a rate that falls to 0.
-        """
-        steps = self.config.epochs * self.steps_per_epoch
-        rates = self.config.epochs * learning_rate * (steps + 1) / (2 * steps)
-        terms = self.rows / self.steps_per_epoch * self.config.members
-        return np.square(precision * np.float32(rates / terms))
+    # The tables
 
     def embedding(self, mesh: Mesh) -> Embedding:
         return Embedding(self.features(), mesh, traffic=self.traffic())
 
     def features(self) -> dict[str, Feature]:
-        config = self.config
+        """Returns one unpooled feature for each of the model's tables."""
+        settings = self.settings
+        members = self.architecture.members
         # The loss is a mean over rows and members, so one row's gradient shrinks with both.
         optimizer = Adagrad(
-            self._falling(config.table_learning_rate),
-            initial_accumulator_value=(0.1 / config.batch_size / config.members) ** 2,
-            l2=0 if self.is_update else config.l2 / config.members,
+            self._linear_decay(settings.table_learning_rate),
+            initial_accumulator_value=(0.1 / settings.batch_size / members) ** 2,
+            l2=0 if self.is_update else settings.l2 / members,
         )
-        initializer = jax.nn.initializers.normal(0.01)
+        initializer = jax.nn.initializers.normal(_TABLE_INITIAL_STD)
         return {
             name: Feature(Table(name, rows, width, optimizer, initializer=initializer))
-            for name, (rows, width) in design_of(config).tables(self.schema).items()
+            for name, (rows, width) in self.architecture.table_shapes(self.schema).items()
         }
 
     def traffic(self) -> Traffic:
-        widths = self._widths()
-        ids = {name: widths[name] for name in design_of(self.config).tables(self.schema)}
+        """Describes a step to the planner."""
         return Traffic(
-            batch_size=self.config.batch_size, vectors_per_example=ids, dense=self._dense_step
+            batch_size=self.settings.batch_size,
+            vectors_per_example=self._ids_per_row(),
+            dense=self._dense_step,
         )
 
-    def epochs(self, piles: Piles) -> Callable[[int], Batches]:
-        """The batches to train on in each epoch."""
-        return lambda epoch: self.batches(piles, self.config.batch_size, (self.config.seed, epoch))
+    # The batches
 
-    def batches(self, piles: Piles, size: int, seed: Sequence[int] = ()) -> Batches:
-        """With a `seed` they are for training: shuffled, and with some ids hidden."""
-        rate, singles = self.config.unknown_rate if seed else 0, self.schema.singles
+    def epochs(self, store: RecordStore) -> Callable[[int], Sequence[Batch]]:
+        """Returns the trainer's data: a function from an epoch to its batches."""
+        return functools.partial(self.training_batches, store, self.settings.batch_size)
 
-        def finish(records: Any, position: int) -> dict[str, Any]:
-            batch = {name: np.array(records[name], order="C") for name in records.dtype.names}
-            if rate:
-                # This trains the unknown rows, and keeps the model from leaning on any one column.
-                rng = np.random.default_rng([*seed, position + 1])
-                is_hidden = rng.random((len(records), singles), np.float32) < rate
-                np.copyto(batch[VIEWS][:, :singles], self.schema.unknown_rows, where=is_hidden)
-            if seed and self.drift != Drift():
-                rng = np.random.default_rng([*seed, 5, position])
-                self.drift.hide(self.schema, batch, rng)
-                # An update's rows all lie at the end of a trend, which is where they belong.
-                if not self.is_update:
-                    self.drift.blur(batch, rng)
-            ids = ids_of(batch)
-            return {k: v for k, v in batch.items() if k not in (VIEWS, CROSSES)} | {"ids": ids}
+    def training_batches(self, store: RecordStore, size: int, epoch: int) -> Sequence[Batch]:
+        """Returns shuffled batches of `size` rows at most, with some of their values hidden."""
+        seed = self.settings.seed, epoch
 
-        return Batches(piles, size, finish, seed)
+        def finish(records: Records, position: int) -> Batch:
+            encoded = _unpack(records)
+            self._augment(encoded, seed, position)
+            return _with_ids(encoded)
 
-    def _initial_bias(self) -> Any:
-        """The outputs of the constant. A quantity is encoded about its mean."""
-        label, shares = self.schema.label, self.schema.constant
-        if shares is None or isinstance(label, Quantity):
-            return 0.0
-        logs = np.log(np.maximum(shares, 0.1 / self.rows))
-        return logs[1] - logs[0] if isinstance(label, Binary) else logs
+        return Batches(store, Boundaries.even(store.rows, size), finish, seed)
 
-    def _network(self, seed: Array, base: Array) -> Any:
-        # Apart from the trainer's own keys, whose first word is 0.
+    def validation_batches(self, store: RecordStore) -> Sequence[Batch]:
+        return Batches(store, Boundaries.even(store.rows, LARGEST), lambda rows, _: as_batch(rows))
+
+    def _augment(self, encoded: Encoded, seed: Sequence[int], position: int) -> None:
+        """Changes a batch in place. The noise follows from its position, so a run can resume."""
+        schema = self.schema
+        if self.settings.unknown_rate:
+            # This trains the unknown rows, and keeps the model from leaning on any one column.
+            ids = encoded[CATEGORICAL][:, : schema.num_single]
+            draws = np.random.default_rng([*seed, position + 1]).random(ids.shape, np.float32)
+            np.copyto(ids, schema.unknown_rows, where=draws < self.settings.unknown_rate)
+        if self.drift != Drift():
+            rng = np.random.default_rng([*seed, 5, position])
+            self.drift.hide(schema, encoded, rng)
+            # An update's rows all lie at the end of a trend, which is where they belong.
+            if not self.is_update:
+                self.drift.blur(schema, encoded, rng)
+
+    # The network, its loss and its optimizer
+
+    def init_network(self, seed: Array, bias: Array) -> Network:
+        # The trainer's own keys have a first word of 0, so these are apart from them.
         key = jax.random.wrap_key_data(jnp.array([2, seed], jnp.uint32), impl="threefry2x32")
-        return design_of(self.config).network(key, self.schema, base)
+        return Network(key, self.architecture.network_spec(self.schema), bias)
 
-    def _loss(self, network: Any, batch: dict[str, Any], key: Array | None) -> Any:
-        outputs, labels, weights = network(batch), batch["label"], batch["weight"]
-        task, folds = self.schema.label.task, batch["fold"]
-        if key is not None:
-            is_held_out = folds[:, None] == jnp.arange(outputs.shape[1])[None]
-            return weights * (losses(task, outputs, labels[:, None]) * ~is_held_out).mean(1)
-        outputs = mean_of_judges(outputs, folds)
-        own = losses(task, outputs, labels)
-        if "previous" not in batch:
-            return weights * own, (outputs, labels, weights)
-        gains = losses(task, batch["previous"], labels) - own
-        return weights * own, (outputs, labels, weights, batch["previous"], gains)
+    def loss(self, network: Network, batch: Batch, key: Array | None) -> PyTree:
+        """Is the trainer's loss function, which gets a key in training and None in evaluation."""
+        if key is None:
+            return self._validation_loss(network, batch)
+        return self._training_loss(network, batch)
+
+    def _training_loss(self, network: Network, batch: Batch) -> Array:
+        """Returns each row's loss, as a mean over the members. None learns from its own fold."""
+        losses = self.schema.head.loss(network(batch), batch[LABEL][:, None])
+        is_held_out = batch[FOLD][:, None] == jnp.arange(losses.shape[1])[None]
+        return batch[WEIGHT] * jnp.where(is_held_out, 0, losses).mean(1)
+
+    def _validation_loss(self, network: Network, batch: Batch) -> tuple[Array, tuple[Array, ...]]:
+        """Returns each row's loss, and the arguments of `Evaluator.update`."""
+        head = self.schema.head
+        labels = batch[LABEL]
+        weights = batch[WEIGHT]
+        outputs = out_of_fold_mean(network(batch), batch[FOLD])
+        losses = head.loss(outputs, labels)
+        if PREVIOUS_OUTPUTS not in batch:
+            return weights * losses, (outputs, labels, weights)
+        previous = batch[PREVIOUS_OUTPUTS]
+        gains = head.loss(previous, labels) - losses
+        return weights * losses, (outputs, labels, weights, previous, gains)
 
     @functools.cached_property
-    def _optimizer(self) -> Any:
-        config, rate = self.config, self.config.dense_learning_rate
+    def dense_optimizer(self) -> optax.GradientTransformation:
+        rate = self.settings.dense_learning_rate
         if self.is_update:
-            return Adagrad(self._falling(rate))
-        if self.schema.spreads is None:
-            return optax.adam(rate)
-
-        def named(*endings: str) -> Any:
-            return functools.partial(
-                jax.tree.map_with_path, lambda path, _: name_of(path).endswith(endings)
-            )
-
-        decay = _DECAYS_PER_EPOCH / (rate * max(self.steps_per_epoch, 100))
+            return Adagrad(self._linear_decay(rate))
+        weight_decay = 1 / (rate * max(self.steps_per_epoch, _MIN_DECAY_STEPS))
+        # The numeric features' weights get the same penalty as the tables' rows.
+        penalty = self.settings.l2 / self.architecture.members
         return optax.chain(
-            optax.add_decayed_weights(config.l2 / config.members, named("curves")),
-            optax.adamw(self._falling(rate), weight_decay=decay, mask=named("weights/0")),
+            optax.add_decayed_weights(penalty, mask=_names_ending_in("curves")),
+            optax.adamw(
+                self._linear_decay(rate),
+                weight_decay=weight_decay,
+                mask=_names_ending_in("weights/0"),
+            ),
         )
 
-    def _falling(self, rate: float) -> Any:
-        """In a line to nothing at the last step, which averages the noise of the steps away."""
-        if self.schema.spreads is None and not self.is_update:
-            return rate
-        steps = self.config.epochs * self.steps_per_epoch
-        return optax.linear_schedule(rate, 0, steps, self.first_step)
+    def accumulator_for(self, precision: Floats | float, learning_rate: float) -> Floats:
+        """Returns Adagrad's start for weights that all epochs move by gradient / `precision`.
 
-    def _widths(self) -> dict[str, int]:
-        slots = sum(slots for _, slots in self.schema.bags)
-        ids = {VIEWS: max(self.schema.singles + slots, 1), CROSSES: len(self.schema.crosses)}
-        return ids | {"weights": slots, "positions": len(self.schema.curves)}
+        That gradient is of the sum of the rows' losses, while a step takes the mean over a batch
+        and the members, at a rate that falls to 0.
+        """
+        steps = self.total_steps
+        summed_rates = self.settings.epochs * learning_rate * (steps + 1) / (2 * steps)
+        terms_in_mean = self.rows / self.steps_per_epoch * self.architecture.members
+        return np.square(precision * np.float32(summed_rates / terms_in_mean))
 
-    def _dense_step(self, rows: int) -> tuple[Any, ...]:
-        """In shapes, for the planner."""
+    def _linear_decay(self, rate: float) -> optax.Schedule:
+        """Returns a schedule that falls from `rate` to 0, which averages the steps' noise away."""
+        return optax.linear_schedule(rate, 0, self.total_steps, self.first_step)
 
-        def step(network: Any, state: Any, vectors: Any, batch: Any) -> Any:
-            def loss(network: Any, vectors: Any) -> Array:
-                return self._loss(network, batch | {"vectors": vectors}, jnp.zeros(())).mean()
+    def _initial_bias(self) -> Floats:
+        """Returns the outputs that predict the schema's constant, or 0 if it has none."""
+        constant = self.schema.constant
+        bias = 0.0 if constant is None else self.schema.head.initial_bias(constant, self.rows)
+        return np.asarray(bias, np.float32)
 
-            grads, vector_grads = jax.grad(loss, (0, 1))(network, vectors)
-            updates, state = self._optimizer.update(grads, state, network)
-            return optax.apply_updates(network, updates), state, vector_grads
+    # A step in shapes, for the planner
 
-        def floats(*shape: int) -> Any:
+    def _ids_per_row(self) -> dict[str, int]:
+        counts = {
+            CATEGORICAL: max(sum(self.schema.id_widths), 1),
+            CROSSES: len(self.schema.crosses),
+        }
+        return {table: counts[table] for table in self.schema.table_sizes}
+
+    def _dense_step(self, rows: int) -> tuple[PyTree, ...]:
+        """Returns a training step without its lookups, followed by the shapes of its arguments."""
+        schema = self.schema
+
+        def floats(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *shape), jnp.float32)
 
-        widths, tables = self._widths(), design_of(self.config).tables(self.schema)
-        network = jax.eval_shape(self._network, np.uint32(0), np.float32(0))
-        vectors = {name: floats(widths[name], width) for name, (_, width) in tables.items()}
-        batch = {name: floats(widths[name]) for name in ("weights", "positions")}
-        batch |= {name: floats() for name in ("label", "weight", "fold")}
-        return step, network, jax.eval_shape(self._optimizer.init, network), vectors, batch
+        def loss(network: Network, vectors: dict[str, Array], batch: Batch) -> Array:
+            return self._training_loss(network, batch | {VECTORS: vectors}).mean()
+
+        ids_per_row = self._ids_per_row()
+        vectors = {
+            table: floats(ids_per_row[table], width)
+            for table, (_, width) in self.architecture.table_shapes(schema).items()
+        }
+        batch = {
+            ITEM_WEIGHTS: floats(sum(bag.size for bag in schema.bags)),
+            POSITIONS: floats(len(schema.numeric)),
+            LABEL: floats(),
+            WEIGHT: floats(),
+            FOLD: floats(),
+        }
+        network = self.architecture.network_shapes(schema)
+        return dense_step(loss, self.dense_optimizer, network, vectors, batch)
+
+
+def dense_step(
+    loss: Callable[[PyTree, PyTree, PyTree], Array],
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    vectors: PyTree,
+    batch: PyTree,
+) -> tuple[PyTree, ...]:
+    """Returns what `Traffic.dense` gives, for `loss(params, vectors, batch)` on those shapes."""
+
+    def step(params: PyTree, state: PyTree, vectors: PyTree, batch: PyTree) -> PyTree:
+        gradients, vector_gradients = jax.grad(loss, (0, 1))(params, vectors, batch)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, vector_gradients
+
+    return step, params, jax.eval_shape(optimizer.init, params), vectors, batch
+
+
+def as_batch(records: Records) -> Batch:
+    """Turns stored rows into a batch for the trainer, as they are."""
+    return _with_ids(_unpack(records))
+
+
+def _unpack(records: Records) -> Encoded:
+    return {name: np.array(records[name], order="C") for name in records.dtype.names or ()}
+
+
+def _with_ids(encoded: Encoded) -> Batch:
+    others = {name: x for name, x in encoded.items() if name not in (CATEGORICAL, CROSSES)}
+    return others | {IDS: ids_by_table(encoded)}
+
+
+def _names_ending_in(suffix: str) -> Callable[[PyTree], PyTree]:
+    """Returns an Optax mask that picks parameters by their stored names."""
+    return functools.partial(jax.tree.map_with_path, lambda path, _: name_of(path).endswith(suffix))

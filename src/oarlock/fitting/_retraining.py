@@ -1,74 +1,105 @@
-"""The settings that a run takes from the one that it starts from."""
+"""Decides which settings a retrain takes from the run that it starts from, its parent."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from oarlock._base.checks import difference
+from oarlock._base.types import JsonObject
 from oarlock.data.sources import Source
-from oarlock.fitting._config import Config
-from oarlock.fitting._run import RunFolder
+from oarlock.fitting.config import Config
+from oarlock.fitting.run_folder import RunFolder
 
-#: The settings that give the weights their shapes and their meaning.
-_FIXED = {"label", "task", "positive", "model", "members", "dim", "hidden", "crosses", "columns"}
-_FIXED |= {"features"}
-#: Those that carry over unless they are set, as they do not follow from the day's rows.
-_INHERITED = {"table_learning_rate", "dense_learning_rate", "unknown_rate", "weight"}
-_INHERITED |= {"negative_rate", "min_count", "max_values"}
-#: And those that carry over only if the user has chosen them, for this run or an earlier one.
+#: These give the weights their shapes and their meaning, and so cannot change.
+_FIXED = {
+    "label",
+    "task",
+    "positive",
+    "model",
+    "members",
+    "dim",
+    "hidden",
+    "crosses",
+    "columns",
+    "features",
+}
+#: These carry over unless they are set, as they do not follow from the day's rows.
+_INHERITED = {
+    "table_learning_rate",
+    "dense_learning_rate",
+    "unknown_rate",
+    "weight",
+    "negative_rate",
+    "min_count",
+    "max_values",
+}
+#: These carry over only if the user has chosen them, for this run or an earlier one.
 _CHOICES = "batch_size", "validation_fraction", "split", "split_by"
 
 
-def inherited(asked: Config, parent: RunFolder) -> Config:
-    """All but the split, which depends on today's files."""
+def inherit_settings(asked: Config, parent: RunFolder) -> Config:
+    """Adds the parent's settings, but for the split, which depends on today's files.
+
+    Raises:
+        ValueError: If the parent has no model, or if a setting that cannot change is changed.
+    """
     old = parent.config()
     if not parent.checkpoints.steps():
         raise ValueError(f"{parent.location} has no checkpoint to start from.")
     fixed = old.model_dump(include=_FIXED)
-    given = asked.model_dump(include=_FIXED, exclude_none=True)
+    wanted = fixed | asked.model_dump(include=_FIXED, exclude_none=True)
     # Leaving out a column that the model never had is no change.
-    named = {k: v for k, v in given.pop("columns").items() if k in old.columns or v != "ignore"}
-    given |= {"features": asked.model_dump()["features"]} if asked.features else {}
-    if change := difference(fixed, fixed | given | {"columns": old.columns | named}):
+    wanted["columns"] = old.columns | {
+        name: use for name, use in asked.columns.items() if name in old.columns or use != "ignore"
+    }
+    if asked.features:
+        wanted["features"] = asked.model_dump()["features"]
+    change = difference(fixed, wanted)
+    if change is not None:
         raise ValueError(
             f"{parent.location} has {change}, and its weights fit nothing else. Leave that setting "
             "out, or train without --init-from."
         )
-    config = asked.replace(**fixed).filled(**old.model_dump(include=_INHERITED))
+    config = asked.replace(**fixed).with_defaults(**old.model_dump(include=_INHERITED))
     if config.weight == old.weight:
-        config = config.filled(weight_is_count=old.weight_is_count)
-    return config.filled(batch_size=choices(asked, parent).get("batch_size"))
+        config = config.with_defaults(weight_is_count=old.weight_is_count)
+    return config.with_defaults(batch_size=users_choices(asked, parent).get("batch_size"))
 
 
-def with_inherited_split(
+def inherit_split(
     config: Config, asked: Config, parent: RunFolder, sources: Sequence[Source]
 ) -> Config:
-    old, chosen = parent.config(), choices(asked, parent)
-    config = config.filled(validation_fraction=chosen.get("validation_fraction"))
-    if asked.split_by or asked.split == "random":
+    """Adds the parent's way of picking validation rows, unless the user has asked for another."""
+    old = parent.config()
+    chosen = users_choices(asked, parent)
+    config = config.with_defaults(validation_fraction=chosen.get("validation_fraction"))
+    if _replaces_split(asked):
         return config
     if chosen.get("split") == "random":
         return config.replace(split="random")
     # A column that was only found, and that the model does not read, may be absent today.
-    is_there = all(old.split_by in source for source in sources) if old.split_by else False
+    is_there = old.split_by is not None and all(old.split_by in source for source in sources)
     if "split_by" not in chosen and not is_there:
         return config
     config = config.replace(split_by=chosen.get("split_by", old.split_by))
-    config = config.filled(split=chosen.get("split", old.split))
+    config = config.with_defaults(split=chosen.get("split", old.split))
     if config.split == old.split == "groups":
         # With the same share, each member holds out the same groups every day.
-        config = config.filled(validation_fraction=old.validation_fraction)
+        config = config.with_defaults(validation_fraction=old.validation_fraction)
     return config
 
 
-def choices(asked: Config, parent: RunFolder | None) -> dict[str, Any]:
-    """What the user has chosen, for this run or along the chain of retrains that led to it."""
-    earlier = {}
+def users_choices(asked: Config, parent: RunFolder | None) -> JsonObject:
+    """Returns what the user has chosen, for this run or along the retrains that led to it."""
+    earlier: JsonObject = {}
     if parent is not None:
         inputs = parent.inputs()
-        earlier = inputs.get("choices", inputs["asked"])
-    if asked.split_by or asked.split == "random":
-        earlier = {k: v for k, v in earlier.items() if k not in ("split", "split_by")}
-    elif asked.split:
-        earlier = {k: v for k, v in earlier.items() if k != "split"}
-    chosen = {name: getattr(asked, name) or earlier.get(name) for name in _CHOICES}
-    return {name: value for name, value in chosen.items() if value is not None}
+        # A run of format version 2 has recorded only what it was asked for itself.
+        earlier |= inputs["choices" if "choices" in inputs else "asked"]
+    if _replaces_split(asked):
+        earlier.pop("split", None)
+        earlier.pop("split_by", None)
+    choices = earlier | asked.model_dump(exclude_none=True)
+    return {name: choices[name] for name in _CHOICES if choices.get(name) is not None}
+
+
+def _replaces_split(asked: Config) -> bool:
+    return bool(asked.split_by) or asked.split == "random"

@@ -1,49 +1,57 @@
 """Decides whether a retrain's model takes the place of the previous one."""
 
-from typing import Any
-
-from oarlock.fitting._job import Job
-from oarlock.serving._measures import GAIN, GAIN_ERROR, PREVIOUS, judged_by
+from oarlock._base.types import JsonObject
+from oarlock.fitting.job import Job
+from oarlock.models.evaluation import CRITERION_TITLES, GAIN, GAIN_ERROR, PREVIOUS_PREFIX
 
 #: Dropping a sound day for bad luck on its held-out rows would lose what it has to teach. So the
 #: previous model has to be better by this many standard errors.
-_BEYOND_CHANCE = 2
-#: With labels that look broken, the new model must be this far below the best constant's loss.
-_BELOW_CONSTANT = 0.98
+_STANDARD_ERRORS = 2
+#: With labels that look broken, the new model's loss must be below this share of a constant's.
+_SHARE_OF_CONSTANT = 0.98
 
 
-def reason_to_keep_previous(job: Job, best: dict[str, Any], has_odd_labels: bool) -> str | None:
-    """As a warning, or None if the new model is the one to keep. `best` is its validation."""
+def reason_to_keep_previous(job: Job, best: JsonObject, has_suspect_labels: bool) -> str | None:
+    """Returns a warning if the previous model is to be kept, and None if the new one is.
+
+    Args:
+        job: What has been trained.
+        best: The new model's best validation record.
+        has_suspect_labels: Whether the labels look broken beside the previous model's predictions.
+    """
     if GAIN not in best:
         return None
-    name = judged_by(job.first.schema.label)
-    title = "RMSE" if name == "rmse" else "log-loss"
-    # Files that the user has named as the judge decide outright.
-    margin = 0 if has_odd_labels or job.held_out == "files" else _BEYOND_CHANCE * best[GAIN_ERROR]
+    metric = job.first.schema.head.criterion
+    title = CRITERION_TITLES[metric]
+    # Files that the user has named to validate on decide outright.
+    is_outright = has_suspect_labels or job.held_out == "files"
+    margin = 0 if is_outright else _STANDARD_ERRORS * best[GAIN_ERROR]
     if best[GAIN] < -margin:
         return (
-            f"Warning: the previous model is kept, since it is better on the validation rows: its "
-            f"{title} is {best[PREVIOUS + name]:#.4g}, and the retrained one's {best[name]:#.4g}."
+            f"the previous model is kept, since it is better on the validation rows: its {title} "
+            f"is {best[PREVIOUS_PREFIX + metric]:#.4g}, and the retrained one's "
+            f"{best[metric]:#.4g}."
         )
-    if not has_odd_labels:
+    if not has_suspect_labels:
         return None
     # On labels of noise, forgetting everything looks like progress.
-    totals = job.first.examples.validated
-    constant = totals.metrics_of(totals.best_constant())[name]
-    if best[name] < _BELOW_CONSTANT * constant:
+    totals = job.first.examples.validation_labels
+    of_constant = totals.metrics_of(totals.best_constant())[metric]
+    if best[metric] < _SHARE_OF_CONSTANT * of_constant:
         return None
     return (
-        f"Warning: the previous model is kept, since retraining found nothing in these labels: its "
-        f"{title} is {best[name]:#.4g}, and their own mean's {constant:#.4g}. If the data has "
-        "really changed, train without --init-from."
+        f"the previous model is kept, since retraining found nothing in these labels: its {title} "
+        f"is {best[metric]:#.4g}, and their own mean's {of_constant:#.4g}. If the data has really "
+        "changed, train without --init-from."
     )
 
 
-def figures_of_kept(best: dict[str, Any], keeps_previous: bool) -> dict[str, Any]:
-    """The validation record, with the kept model's metrics under their plain names."""
+def figures_of_kept(best: JsonObject, keeps_previous: bool) -> JsonObject:
+    """Returns the validation record, with the kept model's metrics under their plain names."""
     record = {name: value for name, value in best.items() if name not in (GAIN, GAIN_ERROR)}
     if keeps_previous:
-        previous = [name for name in record if name.startswith(PREVIOUS)]
-        record |= {name.removeprefix(PREVIOUS): record[name] for name in previous}
+        for name, value in best.items():
+            if name.startswith(PREVIOUS_PREFIX):
+                record[name.removeprefix(PREVIOUS_PREFIX)] = value
         record["loss"] = best["loss"] + best[GAIN]
     return record

@@ -1,89 +1,128 @@
-"""`oarlock.fit`: the command's training, from Python."""
+"""`oarlock.fit`: the training of `oarlock train`, from Python."""
 
 import contextlib
 import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import numpy as np
-from numpy.typing import NDArray
 
-from oarlock._base.checks import tell
-from oarlock.data._examples import rows_of
-from oarlock.fitting import _fit
-from oarlock.fitting._config import Config
-from oarlock.fitting._run import RunFolder
-from oarlock.models.ranking._ready import ReadyModel
-from oarlock.serving import _scoring
-from oarlock.training import Hook
+from oarlock._base.types import JsonObject
+from oarlock.data.cells import Floats
+from oarlock.data.sources import Data
+from oarlock.fitting.config import Config
+from oarlock.fitting.run import train_run
+from oarlock.fitting.run_folder import RunFolder
+from oarlock.models.ranking.model import ReadyModel
+from oarlock.serving import scoring
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Model(ReadyModel):
-    """A trained model. Where it takes rows, it also takes the names of files."""
+    """The model that `fit` returns. Wherever it takes rows, it also takes the names of files.
 
-    #: What `oarlock train --json` prints: the figures on held-out rows, and any warnings.
-    validation: dict[str, Any]
+    It has the methods `predict`, `probabilities`, `evaluate` and `export`.
+
+    Attributes:
+        classes: The classes in the label's own type, in the order of `probabilities`.
+        validation: What `oarlock train --json` prints: the figures on the held-out rows, how those
+            were picked, and any warnings.
+
+    Example:
+        >>> import oarlock as ol
+        >>> pays = ["yes", "no", "yes", "no", "no", "no", "yes", "yes"] * 50
+        >>> rows = {"plan": ["team", "free"] * 200, "pays": pays}
+        >>> model = ol.fit(rows, "pays", model="linear")
+        >>> model.classes
+        ['no', 'yes']
+        >>> model.probabilities({"plan": "free"}).round().tolist()
+        [[1.0, 0.0]]
+        >>> model.evaluate(rows)["accuracy"]
+        0.75
+    """
+
+    validation: JsonObject
 
     def evaluate(
-        self, data: Any, *, weight: str | None = None, group_by: str | None = None
-    ) -> dict[str, Any]:
-        """What `oarlock evaluate --json` prints."""
-        return _scoring.evaluate(self, data, weight, group_by, tell)
+        self, data: Data, *, weight: str | None = None, group_by: str | None = None
+    ) -> dict[str, float | None]:
+        """Measures the model on labelled rows, beside a constant.
 
-    def export(self, out: str | os.PathLike[str], *, int8: bool = False) -> None:
-        """For `oarlock.serving.load`, and for the commands."""
-        self._export(out, int8)
+        Args:
+            data: A table, a dict of columns, or the names of files, folders or patterns.
+            weight: The column with each row's weight.
+            group_by: For two classes, a column within whose groups to give the mean AUC too.
 
-    def _outputs_for(self, rows: Any) -> NDArray[Any]:
+        Returns:
+            What `oarlock evaluate --json` prints: `rows`, the task's metrics, and the constant's
+            under the same names with "constant_" in front.
+
+        Raises:
+            ValueError: If a column is absent, if a label is missing or unknown, or if the rows
+                have only one of two classes.
+        """
+        return scoring.evaluate(self, data, weight, group_by)
+
+    def _outputs_for(self, rows: Data) -> Floats:
         names = rows if isinstance(rows, list | tuple) and rows else [rows]
-        if not all(isinstance(name, str | os.PathLike) for name in names):
-            return super()._outputs_for(rows)
-        with _scoring.opened_for(self, names, tell) as sources:
-            chunks = (chunk for *_, chunk in rows_of(sources, self.schema.columns))
-            return np.concatenate([own for _, own in _scoring.scored(self, chunks, tell)])
+        if all(isinstance(name, str | os.PathLike) for name in names):
+            return scoring.compute_outputs(self, names)
+        return super()._outputs_for(rows)
 
 
 def fit(
-    data: Any,
+    data: Data,
     label: str | None = None,
     *,
-    validation: Any = None,
+    validation: Data | None = None,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     ignore: Sequence[str] = (),
-    **settings: Any,
+    **settings: object,
 ) -> Model:
-    """Train a model that predicts the column `label`, as `oarlock train` does.
+    """Trains a model that predicts one column from the others, as `oarlock train` does.
+
+    The task, the use of each column and the size of the model are worked out from the data. A
+    single process trains on one device, and a job of several processes on all of theirs.
 
     Args:
-        data, validation: A pandas, Polars or Arrow table, a dict of columns, or the names of
-            files, folders or patterns. Without `validation`, some of the rows are held out.
-        out: A run folder to keep, or to resume.
+        data: A pandas, Polars or Arrow table, a dict of columns, or the names of files, folders or
+            patterns.
+        label: The column to predict. It may also come from `config`, or from `init_from`.
+        validation: Rows to validate on, in any of the same forms. Without them, the latest rows of
+            dated data are held out, and otherwise a random share.
+        out: A run folder to keep. If it holds a run of the same call, that run resumes.
         config: A TOML file of settings.
         ignore: Columns to leave out.
-        settings: Any of the config file's keys, such as `model="dcnv2"` or `weight="cost"`.
+        **settings: Any of the config file's keys, such as `model="dcnv2"` or `weight="cost"`. They
+            override the file's. docs/models.md lists them.
+
+    Returns:
+        The kept model.
+
+    Raises:
+        ValueError: If a setting does not exist or is out of range, if the data cannot be read or
+            learned from, if `out` holds something else, or if training diverges.
+
+    Warns:
+        UserWarning: If a column gives the label away, if the model is worse than a constant, and
+            the like. `model.validation["warnings"]` has them too.
+
+    Example:
+        >>> import oarlock as ol
+        >>> rows = {"ad": ["shoes", "loans"] * 200, "clicked": [1, 0, 1, 0, 0, 0, 1, 1] * 50}
+        >>> model = ol.fit(rows, label="clicked", model="linear")
+        >>> model.predict({"ad": ["shoes", "loans"]}).round().tolist()
+        [1.0, 0.0]
     """
     asked = Config.of(config, ignore, validation is not None, label=label, **settings)
-    if out is None and jax.process_count() > 1:
+    has_several_processes = jax.process_count() > 1
+    if out is None and has_several_processes:
         raise ValueError("With several processes, give `out` a folder that all of them reach.")
-    mesh = jax.sharding.Mesh(jax.devices()[: None if jax.process_count() > 1 else 1], "devices")
+    devices = jax.devices() if has_several_processes else jax.devices()[:1]
     with contextlib.ExitStack() as stack:
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
-        best = _fit.fit(data, validation, folder, asked, mesh, "10m", _Quiet())
-        model = RunFolder(folder).model(tell)
-    return Model(**vars(model), validation=best)
-
-
-class _Quiet:
-    def note(self, text: str) -> None:
-        tell(text)
-
-    def started(self, job: Any, trainer: Any) -> list[Hook]:
-        return []
-
-    def started_final(self, stage: Any, trainer: Any) -> list[Hook]:
-        return []
+        result = train_run(data, validation, folder, asked, jax.sharding.Mesh(devices, "devices"))
+        kept = RunFolder(folder).model()
+    return Model(kept.schema, kept.architecture, kept.tables, kept.network, validation=result)

@@ -1,13 +1,19 @@
-"""AUC, exactly, over any number of rows."""
+"""Computes the area under the ROC curve exactly, over any number of rows."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-#: This many scores are held, and any more are sorted on disk.
+from oarlock.data.database import out_of_core
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+#: This many scores are held in memory, and any more are sorted on disk.
 _ROWS_IN_MEMORY = 2**21
+#: Within each group, a positive row wins against the negative rows below it, and half wins a tie.
 _QUERY = """
 SELECT sum(total * wins / pairs) / sum(total), count(*) FROM (
     SELECT sum(positives * (up_to - negatives / 2)) AS wins,
@@ -24,53 +30,90 @@ WHERE pairs > 0
 """
 
 
-def auc(labels: NDArray[np.bool_], scores: NDArray[Any], weights: Any = None) -> float | None:
-    """The chance that a positive row outscores a negative one, with a tie counting half."""
-    weights = np.ones(len(labels)) if weights is None else weights
+def auc(
+    labels: NDArray[np.bool_],
+    scores: NDArray[np.floating],
+    weights: NDArray[np.floating] | None = None,
+) -> float | None:
+    """Returns the chance that a positive row outscores a negative one, with a tie counting half.
+
+    It is None if the rows have only one class.
+    """
+    if weights is None:
+        weights = np.ones(len(labels))
     ranks = np.unique(scores, return_inverse=True)[1]
-    positives, negatives = (np.bincount(ranks, weights * own) for own in (labels, ~labels))
+    positives = np.bincount(ranks, weights * labels)
+    negatives = np.bincount(ranks, weights * ~labels)
     pairs = positives.sum() * negatives.sum()
     return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None
 
 
-class Auc:
-    """With groups, it is the mean over those that have both classes, by their weight."""
+class AucResult(NamedTuple):
+    auc: float | None
+    #: How many groups the AUC is a mean over.
+    groups: int
+
+
+class _Rows(NamedTuple):
+    label: NDArray[np.bool_]
+    score: NDArray[np.floating]
+    weight: NDArray[np.floating]
+    group: NDArray[np.unsignedinteger]
+
+
+class StreamingAuc:
+    """Accumulates rows for `auc`, and moves them to disk once they are many.
+
+    If the rows have groups, the result is the mean AUC of the groups that have both classes,
+    weighted by their rows' weights.
+    """
 
     def __init__(self) -> None:
-        self._held: list[tuple[Any, ...]] = []
-        self._held_rows, self._has_groups = 0, False
-        self._stack = contextlib.ExitStack()
-        self._database: Any = None
+        self._pending: list[_Rows] = []
+        self._pending_rows = 0
+        self._has_groups = False
+        self._cleanup = contextlib.ExitStack()
+        self._database: DuckDBPyConnection | None = None
 
-    def add(self, labels: Any, scores: Any, weights: Any, groups: Any = None) -> None:
+    def add(
+        self,
+        labels: NDArray[np.bool_],
+        scores: NDArray[np.floating],
+        weights: NDArray[np.floating],
+        groups: NDArray[np.unsignedinteger] | None = None,
+    ) -> None:
         self._has_groups = groups is not None
-        groups = np.zeros(len(labels), np.uint8) if groups is None else groups
-        self._held.append((labels, scores, weights, groups))
-        self._held_rows += len(labels)
-        if self._held_rows >= _ROWS_IN_MEMORY:
+        if groups is None:
+            groups = np.zeros(len(labels), np.uint8)
+        self._pending.append(_Rows(labels, scores, weights, groups))
+        self._pending_rows += len(labels)
+        if self._pending_rows >= _ROWS_IN_MEMORY:
             self._spill()
 
-    def result(self) -> tuple[float | None, int]:
-        """And the number of groups that it is over."""
-        with self._stack:
+    def result(self) -> AucResult:
+        """Computes the AUC, and frees what is on disk."""
+        with self._cleanup:
             if self._database is None and not self._has_groups:
-                return auc(*self._joined()[:3]), 1
-            if self._held:
-                self._spill()
-            return self._database.execute(_QUERY).fetchone()
+                rows = self._join_pending()
+                return AucResult(auc(rows.label, rows.score, rows.weight), groups=1)
+            return AucResult(*self._spill().execute(_QUERY).fetchall()[0])
 
-    def _joined(self) -> list[NDArray[Any]]:
-        return list(map(np.concatenate, zip(*self._held, strict=True)))
+    def _join_pending(self) -> _Rows:
+        return _Rows(*map(np.concatenate, zip(*self._pending, strict=True)))
 
-    def _spill(self) -> None:
+    def _spill(self) -> "DuckDBPyConnection":
+        """Moves the pending rows to the database, which it opens if need be, and returns it."""
+        # Most evaluations never get here, and a trainer should not wait for Arrow to load.
         import pyarrow as pa
 
-        from oarlock.data.database import out_of_core
-
         if self._database is None:
-            self._database = self._stack.enter_context(out_of_core())
+            self._database = self._cleanup.enter_context(out_of_core())
             columns = "label BOOLEAN, score DOUBLE, weight DOUBLE, part UBIGINT"
             self._database.execute(f"CREATE TABLE scores ({columns})")
-        table = pa.table(self._joined(), ["label", "score", "weight", "part"])
-        self._database.from_arrow(table).insert_into("scores")
-        self._held, self._held_rows = [], 0
+        if self._pending:
+            self._database.from_arrow(pa.table(self._join_pending()._asdict())).insert_into(
+                "scores"
+            )
+        self._pending = []
+        self._pending_rows = 0
+        return self._database

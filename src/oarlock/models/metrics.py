@@ -3,27 +3,155 @@
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from oarlock.models._heads import probabilities
-from oarlock.models.auc import Auc
+from oarlock.models.activations import sigmoid
+from oarlock.models.auc import StreamingAuc
 
 
 class Metrics(Protocol):
-    """Gets the loss function's outputs for the real rows of each batch, as NumPy arrays."""
+    """Accumulates an evaluation's batches, and then gives its figures by name."""
 
-    def update(self, *args: Any, **keywords: Any) -> None: ...
+    def update(self, *args: Any, **keywords: Any) -> None:
+        """Takes the loss function's outputs for the real rows of one batch, as NumPy arrays."""
 
-    def result(self) -> dict[str, float | None]: ...
+    def result(self) -> dict[str, float | None]:
+        """Returns the figures for all rows so far. None stands for one that is not defined."""
 
 
-class _Means:
+class RegressionMetrics:
+    """Measures predictions of a quantity. Pass the class itself as a trainer's `metrics`.
+
+    Example:
+        >>> import oarlock as ol
+        >>> metrics = ol.training.RegressionMetrics()
+        >>> metrics.update(predictions=[2.0, 4.0], labels=[1.0, 3.0])
+        >>> metrics.result()
+        {'calibration': 1.5, 'rmse': 1.0}
+    """
+
+    def __init__(self) -> None:
+        self._means = _WeightedMeans(3)
+
+    def update(
+        self, predictions: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
+        """Adds some rows.
+
+        Args:
+            predictions: Of shape [rows]. Axes of length 1 are ignored in all three arguments.
+            labels: The true values, of the same shape.
+            weights: How much each row counts, of the same shape. The default is 1 for each.
+
+        Raises:
+            ValueError: If the shapes differ.
+        """
+        predictions, labels, weights = _as_vectors(predictions, labels, weights)
+        self._means.add(weights, np.square(predictions - labels), predictions, labels)
+
+    def result(self) -> dict[str, float | None]:
+        """Computes the figures for all rows so far.
+
+        Returns:
+            `rmse`, and `calibration`: the mean prediction over the mean label, or None if the
+            mean label is 0.
+
+        Raises:
+            ValueError: If no row has any weight.
+        """
+        squared_error, prediction, label = self._means.result()
+        return {"calibration": prediction / label if label else None, "rmse": squared_error**0.5}
+
+
+class BinaryMetrics:
+    """Measures the logits of two classes. Pass the class itself as a trainer's `metrics`.
+
+    Example:
+        >>> import oarlock as ol
+        >>> metrics = ol.training.BinaryMetrics()
+        >>> metrics.update(logits=[2.0, 0.5, -1.0, -3.0], labels=[1, 0, 1, 0])
+        >>> figures = metrics.result()
+        >>> figures["auc"], figures["accuracy"], round(figures["log_loss"], 3)
+        (0.75, 0.5, 0.616)
+    """
+
+    def __init__(self) -> None:
+        self._probability_metrics = RegressionMetrics()
+        self._auc = StreamingAuc()
+        self._means = _WeightedMeans(2)
+
+    def update(
+        self, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
+        """Adds some rows.
+
+        Args:
+            logits: The log-odds of the positive class, of shape [rows]. Axes of length 1 are
+                ignored in all three arguments.
+            labels: 0 or 1, of the same shape.
+            weights: How much each row counts, of the same shape. The default is 1 for each.
+
+        Raises:
+            ValueError: If the shapes differ, or if a label is neither 0 nor 1.
+        """
+        logits, labels, weights = _as_vectors(logits, labels, weights)
+        invalid = labels[(labels != 0) & (labels != 1)]
+        if len(invalid):
+            raise ValueError(f"BinaryMetrics needs labels of 0 and 1, got {invalid[0]:g}.")
+        is_positive = labels == 1
+        self._probability_metrics.update(sigmoid(logits), labels, weights)
+        self._auc.add(is_positive, logits, weights)
+        losses = np.logaddexp(0, np.where(is_positive, -logits, logits))
+        self._means.add(weights, losses, (logits > 0) == is_positive)
+
+    def result(self) -> dict[str, float | None]:
+        """Computes the figures. Call it once, after the last `update`.
+
+        Returns:
+            `auc`, which is exact, or None if the rows have only one class; `log_loss` in nats;
+            `accuracy` at a probability of one half; and the `calibration` and `rmse` of the
+            probabilities, as `RegressionMetrics` has them.
+
+        Raises:
+            ValueError: If no row has any weight.
+        """
+        log_loss, accuracy = self._means.result()
+        figures = {"auc": self._auc.result().auc, "log_loss": log_loss, "accuracy": accuracy}
+        return figures | self._probability_metrics.result()
+
+
+class ClassMetrics:
+    """Gives the `log_loss` and the `accuracy` of a prediction among several classes."""
+
+    def __init__(self) -> None:
+        self._means = _WeightedMeans(2)
+
+    def update(
+        self, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
+        """Adds logits of shape [rows, classes], with the number of each row's class."""
+        logits = np.asarray(logits, np.float64)
+        likeliest, labels, weights = _as_vectors(logits.argmax(1), labels, weights)
+        true_logits = logits[np.arange(len(logits)), labels.astype(int)]
+        self._means.add(weights, np.logaddexp.reduce(logits, 1) - true_logits, likeliest == labels)
+
+    def result(self) -> dict[str, float | None]:
+        log_loss, accuracy = self._means.result()
+        return {"log_loss": log_loss, "accuracy": accuracy}
+
+
+class _WeightedMeans:
+    """Keeps the running means of a fixed number of quantities."""
+
     def __init__(self, count: int) -> None:
-        self._weight, self._sums = 0.0, np.zeros(count)
+        self._weight = 0.0
+        self._sums = np.zeros(count)
 
-    def add(self, weights: NDArray[np.float64], *values: Any) -> None:
+    def add(
+        self, weights: NDArray[np.float64], *quantities: NDArray[np.float64 | np.bool_]
+    ) -> None:
         self._weight += weights.sum()
-        self._sums += [(weights * own).sum() for own in values]
+        self._sums += [(weights * quantity).sum() for quantity in quantities]
 
     def result(self) -> list[float]:
         if not self._weight:
@@ -31,62 +159,16 @@ class _Means:
         return (self._sums / self._weight).tolist()
 
 
-class RegressionMetrics:
-    """`rmse`, and `calibration`: the mean prediction over the mean label, or None if that is 0."""
-
-    def __init__(self) -> None:
-        self._means = _Means(3)
-
-    def update(self, predictions: Any, labels: Any, weights: Any = None) -> None:
-        predictions, labels, weights = _paired(predictions, labels, weights)
-        self._means.add(weights, np.square(predictions - labels), predictions, labels)
-
-    def result(self) -> dict[str, float | None]:
-        square, predicted, labelled = self._means.result()
-        return {"calibration": predicted / labelled if labelled else None, "rmse": square**0.5}
-
-
-class BinaryMetrics:
-    """`auc` (None for one class), `log_loss`, `accuracy`, `calibration` and `rmse`."""
-
-    def __init__(self) -> None:
-        self._of_probabilities, self._auc, self._means = RegressionMetrics(), Auc(), _Means(2)
-
-    def update(self, logits: Any, labels: Any, weights: Any = None) -> None:
-        logits, labels, weights = _paired(logits, labels, weights)
-        if len(others := labels[(labels != 0) & (labels != 1)]):
-            raise ValueError(f"BinaryMetrics needs labels of 0 and 1, got {others[0]:g}.")
-        is_positive = labels == 1
-        self._of_probabilities.update(probabilities(logits), labels, weights)
-        self._auc.add(is_positive, logits, weights)
-        losses = np.logaddexp(0, np.where(is_positive, -logits, logits))
-        self._means.add(weights, losses, (logits > 0) == is_positive)
-
-    def result(self) -> dict[str, float | None]:
-        own = dict(zip(("log_loss", "accuracy"), self._means.result(), strict=True))
-        return {"auc": self._auc.result()[0], **own, **self._of_probabilities.result()}
-
-
-class ClassMetrics:
-    """`log_loss` and `accuracy`, from logits of shape [rows, classes] and numbers of classes."""
-
-    def __init__(self) -> None:
-        self._means = _Means(2)
-
-    def update(self, logits: Any, labels: Any, weights: Any = None) -> None:
-        logits = np.asarray(logits, np.float64)
-        chosen, labels, weights = _paired(logits.argmax(1), labels, weights)
-        losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(logits)), labels.astype(int)]
-        self._means.add(weights, losses, chosen == labels)
-
-    def result(self) -> dict[str, float | None]:
-        return dict(zip(("log_loss", "accuracy"), self._means.result(), strict=True))
-
-
-def _paired(predictions: Any, labels: Any, weights: Any) -> list[NDArray[np.float64]]:
-    a, b = (np.asarray(x, np.float64) for x in (predictions, labels))
-    c = np.ones_like(b) if weights is None else np.asarray(weights, np.float64)
-    for what, own in (("predictions", a), ("weights", c)):
-        if own.squeeze().shape != b.squeeze().shape:
-            raise ValueError(f"The {what} have shape {own.shape}, but the labels have {b.shape}.")
-    return [a.ravel(), b.ravel(), c.ravel()]
+def _as_vectors(
+    predictions: ArrayLike, labels: ArrayLike, weights: ArrayLike | None
+) -> list[NDArray[np.float64]]:
+    """Flattens the three, after checking that none would be broadcast against the others."""
+    predictions = np.asarray(predictions, np.float64)
+    labels = np.asarray(labels, np.float64)
+    weights = np.ones_like(labels) if weights is None else np.asarray(weights, np.float64)
+    for name, values in ("predictions", predictions), ("weights", weights):
+        if values.squeeze().shape != labels.squeeze().shape:
+            raise ValueError(
+                f"The {name} have shape {values.shape}, but the labels have {labels.shape}."
+            )
+    return [predictions.ravel(), labels.ravel(), weights.ravel()]

@@ -1,72 +1,97 @@
-"""A user's own model: lookups in NumPy, under the dense part's exported program."""
+"""Serves a user's own model: NumPy looks up the tables, and the exported program does the rest."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock._base import batches
 from oarlock._base.checks import suggest
+from oarlock._base.types import HostArray, PyTree
 from oarlock.embedding import Feature, Quantization, Table
 from oarlock.embedding.exported import dense_inputs
 from oarlock.runtime.batching import by_chunks
-from oarlock.storage.exports import Export
+from oarlock.storage.exports import Export, Rows
 
 
 class CustomModel:
+    """The `Predictor` for what `Trainer.export` has written."""
+
     def __init__(self, export: Export) -> None:
-        self._features, self._tables, self._paths = {}, {}, {}
-        for name, settings in export.description["features"].items():
-            table, levels = settings.pop("table"), settings.pop("quantization")
-            self._tables[table], self._paths[name] = export.table(table), settings.pop("path")
-            rows, dim = self._tables[table].values.shape
-            spec = Table(table, rows, dim, quantization=levels and Quantization(**levels))
-            self._features[name] = Feature(spec, **settings)
-        program = export.program()
-        self._call = jax.jit(program.call)
-        self._params = jax.device_put(jax.tree.map(np.array, export.params()))
-        (_, self._types), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
-        self._needed = [*export.description["inputs"], *self._paths.values()]
+        self._features: dict[str, Feature] = {}
+        self._tables: dict[str, Rows] = {}
+        #: By feature, where in a batch its ids are.
+        self._id_paths: dict[str, str] = {}
+        for name, stored in export.description["features"].items():
+            settings = dict(stored)
+            self._id_paths[name] = settings.pop("path")
+            table_name = settings.pop("table")
+            self._tables[table_name] = export.table(table_name)
+            rows, dim = self._tables[table_name].values.shape
+            levels = settings.pop("quantization")
+            quantization = None if levels is None else Quantization(**levels)
+            table = Table(table_name, rows, dim, quantization=quantization)
+            self._features[name] = Feature(table, **settings)
+        self._needed_paths = [*export.description["inputs"], *self._id_paths.values()]
         # Before format version 3, an exported function had to treat its rows independently.
         self._may_pad = export.description.get("pad_batches", True)
-        self._results = program.out_tree, program.out_avals
 
-    def predict(self, rows: Any) -> Any:
-        """The exported function's result as NumPy arrays, for a batch of any size.
+        self._program = export.program()
+        self._call = jax.jit(self._program.call)
+        self._params = jax.device_put(jax.tree.map(np.array, export.params()))
+        # The program takes the parameters and a tuple of dicts: the batch's arrays by path, and
+        # then what `dense_inputs` gives.
+        arguments, _ = jax.tree.unflatten(self._program.in_tree, self._program.in_avals)
+        _, self._input_types = arguments
 
-        `rows` is shaped like a training batch. What the function does not read may be left out.
+    def predict(self, rows: PyTree) -> PyTree:
+        """Applies the exported function to a batch of any size.
+
+        Args:
+            rows: Shaped like a training batch. What the function does not read may be left out.
+
+        Returns:
+            The function's result as NumPy arrays, each with a first axis of rows.
+
+        Raises:
+            ValueError: If an input is absent, has another shape, or does not fit its type.
         """
-        leaves = batches.by_path(rows)
-        if missing := [path for path in self._needed if path not in leaves]:
-            raise ValueError(f"The rows have no {missing[0]!r}. {suggest(missing[0], leaves)}")
-        rows, count = batches.checked(rows, only=self._needed)
+        given = batches.by_path(rows)
+        for path in self._needed_paths:
+            if path not in given:
+                raise ValueError(f"The rows have no {path!r}. {suggest(path, given)}")
+        rows, count = batches.checked(rows, only=self._needed_paths)
         if not count:
-            tree, types = self._results
-            return jax.tree.unflatten(tree, [np.empty((0, *x.shape[1:]), x.dtype) for x in types])
+            empty = [np.empty((0, *x.shape[1:]), x.dtype) for x in self._program.out_avals]
+            return jax.tree.unflatten(self._program.out_tree, empty)
         leaves = batches.by_path(rows)
         if not self._may_pad:
             return jax.tree.map(np.asarray, self._run(leaves, count))
         return by_chunks(lambda chunk: self._run(batches.take(leaves, chunk), len(chunk)), count)
 
-    def _run(self, leaves: dict[str, Any], count: int) -> Any:
-        def typed(name: str, expected: Any, values: NDArray[Any] | None) -> NDArray[Any]:
-            shape = (count, *expected.shape[1:])
-            if values is None:
-                return np.zeros(shape, expected.dtype)
-            if values.shape != shape:
-                raise ValueError(
-                    f"Each row of {name!r} must have shape {shape[1:]}, got {values.shape[1:]}."
-                )
-            result = values.astype(expected.dtype, copy=False)
-            if result.dtype.kind in "biu" and result is not values and (result != values).any():
-                raise ValueError(f"{name!r} has values that {expected.dtype} cannot hold.")
-            return result
+    def _run(self, leaves: Mapping[str, PyTree], count: int) -> PyTree:
+        ids = {name: leaves[path] for name, path in self._id_paths.items()}
+        groups = leaves, *dense_inputs(ids, self._features, self._tables)
+        inputs = []
+        for types, values in zip(self._input_types, groups, strict=True):
+            inputs.append(
+                {name: _conform(name, values.get(name), types[name], count) for name in types}
+            )
+        return self._call(self._params, tuple(inputs))
 
-        ids = {name: leaves[path] for name, path in self._paths.items()}
-        given = leaves, *dense_inputs(ids, self._features, self._tables)
-        inputs = tuple(
-            {name: typed(name, expected, values.get(name)) for name, expected in types.items()}
-            for types, values in zip(self._types, given, strict=True)
+
+def _conform(
+    name: str, values: HostArray | None, expected: jax.core.ShapedArray, count: int
+) -> HostArray:
+    """Casts an input to the program's type. One that the program does not read becomes zeros."""
+    shape = (count, *expected.shape[1:])
+    if values is None:
+        return np.zeros(shape, expected.dtype)
+    if values.shape != shape:
+        raise ValueError(
+            f"Each row of {name!r} must have shape {shape[1:]}, got {values.shape[1:]}."
         )
-        return self._call(self._params, inputs)
+    result = values.astype(expected.dtype, copy=False)
+    if result.dtype.kind in "biu" and result is not values and (result != values).any():
+        raise ValueError(f"{name!r} has values that {expected.dtype} cannot hold.")
+    return result

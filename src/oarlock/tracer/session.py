@@ -23,11 +23,10 @@ from oarlock.tracer._tensorboard import EventFile
 from oarlock.tracer._tensors import Tensor
 from oarlock.tracer._trace import Trace
 
-__all__ = ["TRACE_FILE", "_LINES", "Session", "Settings", "from_environment"]
+__all__ = ["TRACE_FILE", "Session", "Settings", "from_environment"]
 
 #: The file in a trace folder that has one line of JSON for each traced step.
 TRACE_FILE = "trace.jsonl"
-_LINES = TRACE_FILE
 
 
 class Session:

@@ -1,7 +1,32 @@
-"""Tables in files and in memory, read a chunk at a time."""
+"""Opens tables in files and in memory, and writes results.
 
-from oarlock.data.sources._open import check_destination, opened
-from oarlock.data.sources._output import writing
-from oarlock.data.sources._source import ColumnError, Expected, Source
+Every table is read through the `Source` interface. To add a file format, write a subclass of
+`FileSource` in a module of its own, and list it in `FORMATS`.
+"""
 
-__all__ = ["ColumnError", "Expected", "Source", "check_destination", "opened", "writing"]
+from oarlock.data.sources._formats import FORMATS, format_of
+from oarlock.data.sources._opening import (
+    Data,
+    EmptyFileError,
+    expand,
+    open_source,
+    open_sources,
+)
+from oarlock.data.sources._output import check_destination, open_writer
+from oarlock.data.sources._source import ColumnError, ReadHints, Source, verbatim_key
+
+__all__ = [
+    "FORMATS",
+    "ColumnError",
+    "Data",
+    "EmptyFileError",
+    "ReadHints",
+    "Source",
+    "check_destination",
+    "expand",
+    "format_of",
+    "open_source",
+    "open_sources",
+    "open_writer",
+    "verbatim_key",
+]

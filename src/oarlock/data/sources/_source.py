@@ -1,49 +1,73 @@
-"""What all kinds of tables share: their names, their limits, and tidy text."""
+"""The interface of a table, and what all formats share: column names, limits and tidy text."""
 
 import abc
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from oarlock._base.checks import suggest
-from oarlock.data._cells import TEXT, Cells, Chunk, in_parallel
-from oarlock.data._spelling import as_cells, canonical_numbers, tidy, tidy_name
+from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk, Mask, in_parallel
+from oarlock.data.spelling import as_cells, canonical_numbers, tidy, tidy_name
 
 MAX_COLUMNS = 1000
-#: For a line, a record or a cell.
+#: The limit for a line, a record or a cell.
 MAX_BYTES = 2_000_000
-_CHUNK_CELLS, _CHUNK_ROWS = 2**22, 2**18
+_CHUNK_CELLS = 2**22
+_CHUNK_ROWS = 2**18
 
 
-class Expected(NamedTuple):
-    """What the caller will ask for, which tells a header from a title or from a row."""
+class ReadHints(NamedTuple):
+    """What the caller knows of a file. It helps to tell a header from a title or from a row."""
 
+    #: Columns that the caller will ask for.
     names: Sequence[str] = ()
+    #: The label, which a file without a header may lack.
     label: str | None = None
-    #: How many columns the training files had, if they had no header.
-    unnamed: int = 0
-    #: In place of the one that a file's name tells.
+    #: How many columns the training files had if they had no header, and otherwise 0.
+    headerless_columns: int = 0
+    #: A key of `FORMATS`, which overrides the format that the file's name tells.
     format: str | None = None
+
+
+class Block(NamedTuple):
+    """Some rows, as a format has read them."""
+
+    rows: int
+    #: One array for each column that was asked for.
+    arrays: Sequence[ArrowColumn]
 
 
 class ColumnError(ValueError):
     """One column cannot be read. How to leave it out depends on the caller."""
 
-    def advised(self, how: str) -> str:
+    def with_advice(self, how: str) -> str:
         return f"{self.args[0]} Change the column, or leave it out {how}."
 
     def __str__(self) -> str:
-        return self.advised("with --ignore")
+        return self.with_advice("with --ignore")
+
+
+def verbatim_key(name: str) -> str:
+    """Returns the key under which `Source.chunks` gives a column's text as it was written."""
+    return f"={name}"
 
 
 class Source(abc.ABC):
-    """A table whose column names have been read."""
+    """A table whose column names are known, and whose rows can be read any number of times.
+
+    A subclass calls `_set_header` in its constructor, and implements `_read` and `digest`.
+
+    Attributes:
+        name: What to call the table in messages.
+        columns: The names of its columns.
+        remarks: Sentences for the user about how it was understood.
+    """
 
     #: Whether rows leave out their missing values, so that a whole column may be absent.
     is_sparse = False
@@ -51,91 +75,117 @@ class Source(abc.ABC):
     #: Whether a cell can be a list, and need not spell one as text.
     has_lists = True
 
-    def __init__(self, name: str, path: Path | None) -> None:
-        self.name, self.path = name, path
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.columns: list[str] = []
-        #: Sentences for the user.
-        self.notes: list[str] = []
-        self._positions: dict[str, tuple[str, int]] = {}
+        self.remarks: list[str] = []
+        #: Both are by the case-folded name.
+        self._spellings: dict[str, str] = {}
+        self._positions: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
-        return tidy_name(name).casefold() in self._positions
+        return _folded(name) in self._positions
 
     def find(self, name: str) -> str:
-        """The column called `name`, in any letter case."""
+        """Returns the table's spelling of a column's name, which may be in any letter case."""
         if name not in self:
-            raise ValueError(f"{self.name} has no column {name!r}. {self._hint(name)}")
-        return self._positions[tidy_name(name).casefold()][0]
+            raise ValueError(f"{self.name} has no column {name!r}. {self._suggest(name)}")
+        return self._spellings[_folded(name)]
 
-    def chunks(self, names: Sequence[str], as_written: Sequence[str] = ()) -> Iterator[Chunk]:
-        """The named columns' canonical text, in order; and under "=NAME", `as_written`'s own."""
-        for chunk in self._tidy_chunks(names, as_written):
+    def chunks(self, names: Sequence[str], verbatim: Sequence[str] = ()) -> Iterator[Chunk]:
+        """Yields all rows in order, as the text that a ready model reads.
+
+        Args:
+            names: The columns to give in their canonical spelling.
+            verbatim: The columns to give as they were written, each under its `verbatim_key`.
+        """
+        for chunk in self._tidy_chunks(names, verbatim):
             spelled = in_parallel(canonical_numbers, [chunk[name].array for name in names])
             for name, values in zip(names, spelled, strict=True):
                 chunk[name] = Cells(values, chunk[name].codes)
             yield chunk
 
-    def _tidy_chunks(
-        self, names: Sequence[str], as_written: Sequence[str] = ()
-    ) -> Iterator[dict[str, Cells]]:
-        wanted, positions, size = self._plan([*names, *as_written])
-        for rows, arrays in self._read(positions, size):
-            written = dict(zip(positions, in_parallel(as_cells, arrays), strict=True))
-            absent = Cells.of(pc.cast([None] * rows, TEXT)) if self.is_sparse else None
-            own: Any = {n: written.get(wanted.get(n, -1), absent) for n in (*names, *as_written)}
-            tidied = in_parallel(lambda name, own=own: self._tidy(name, own[name]), names)  # type: ignore[misc]
-            yield dict(zip(names, tidied, strict=True)) | {f"={n}": own[n] for n in as_written}
-
-    def arrays(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """The named columns in order, with the values and the types that the format has."""
-        wanted, positions, size = self._plan(names)
-        for rows, arrays in self._read_stored(positions, size):
-            stored = dict(zip(positions, arrays, strict=True))
-            yield {n: stored[wanted[n]] if n in wanted else pa.nulls(rows) for n in names}
+    def arrays(self, names: Sequence[str]) -> Iterator[dict[str, ArrowColumn]]:
+        """Yields all rows in order, with the values and the types that the format stores."""
+        position_of = self._locate(names)
+        positions = sorted(set(position_of.values()))
+        for block in self._read_stored(positions, chunk_rows(len(positions))):
+            by_position = dict(zip(positions, block.arrays, strict=True))
+            present = {name: by_position[position] for name, position in position_of.items()}
+            yield {name: present.get(name, pa.nulls(block.rows)) for name in names}
 
     def holds_text(self, name: str) -> bool:
-        """Whether the format says that a column is text, even where it looks like numbers."""
+        """Returns whether the format says that a column is text, even if it looks like numbers."""
         return False
 
-    def blank_rows(self, first: int, arrays: Sequence[Any]) -> NDArray[np.bool_]:
-        """Which rows of `arrays`, from row `first` of the table, are a spreadsheet's leftovers."""
+    def blank_rows(self, first_row: int, arrays: Sequence[ArrowColumn]) -> Mask:
+        """Returns which rows of `arrays`, read from `first_row` on, a spreadsheet left empty."""
         return np.zeros(len(arrays[0]), bool)
 
-    def digest(self) -> str:
-        assert self.path is not None
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    def is_file(self, path: Path) -> bool:
+        """Returns whether the table is read from this file, under whatever name."""
+        return False
 
     @abc.abstractmethod
-    def _read(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
-        """Up to `size` rows at a time: how many, and an Arrow array for each position."""
+    def digest(self) -> str:
+        """Returns a SHA-256 of the contents, by which a run recognises its data."""
 
-    def _read_stored(self, positions: list[int], size: int) -> Iterator[tuple[int, Sequence[Any]]]:
-        """As `_read`, for a format in which that turns some values into text."""
-        return self._read(positions, size)
+    @abc.abstractmethod
+    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+        """Yields the columns at these positions of the header, `max_rows` at a time at most."""
 
-    def _plan(self, names: Sequence[str]) -> tuple[dict[str, int], list[int], int]:
-        """Each name's position, the positions to read, and how many rows at a time."""
-        wanted = {
-            name: self._position(name) for name in names if name in self or not self.is_sparse
-        }
-        positions = sorted(set(wanted.values()))
-        return wanted, positions, min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(positions), 1))
+    def _read_stored(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+        """Serves `arrays`. A format whose `_read` turns some values into text overrides it."""
+        return self._read(positions, max_rows)
 
-    def _position(self, name: str) -> int:
-        return self._positions[self.find(name).casefold()][1]
-
-    def _name_columns(self, header: Sequence[str | None]) -> None:
-        """One without a name, such as the row numbers that pandas writes, is left out."""
+    def _set_header(self, header: Sequence[str | None]) -> None:
+        """Names the columns. One without a name, such as pandas's row numbers, is left out."""
         self._check_width(len(header))
         for position, written in enumerate(header):
-            if (name := tidy_name(written or "")) in self:
+            name = tidy_name(written or "")
+            if name in self:
                 raise ValueError(
                     f"{self.name} has the column {name!r} twice. Rename or remove one."
                 )
             if name:
-                self._positions[name.casefold()] = name, position
+                self._spellings[name.casefold()] = name
+                self._positions[name.casefold()] = position
                 self.columns.append(name)
+
+    def _position(self, name: str) -> int:
+        return self._positions[self.find(name).casefold()]
+
+    def _locate(self, names: Sequence[str]) -> dict[str, int]:
+        """Returns each column's position. Only a sparse table may lack some of them."""
+        return {name: self._position(name) for name in names if name in self or not self.is_sparse}
+
+    def _tidy_chunks(
+        self, names: Sequence[str], verbatim: Sequence[str] = ()
+    ) -> Iterator[dict[str, Cells]]:
+        """Does all of `chunks` but for the canonical spelling of numbers."""
+        position_of = self._locate([*names, *verbatim])
+        positions = sorted(set(position_of.values()))
+        for block in self._read(positions, chunk_rows(len(positions))):
+            by_position = dict(zip(positions, in_parallel(as_cells, block.arrays), strict=True))
+            written = {name: by_position[position] for name, position in position_of.items()}
+            for absent in {*names, *verbatim} - written.keys():
+                written[absent] = Cells.from_arrow(pa.nulls(block.rows, TEXT))
+            tidied = in_parallel(functools.partial(self._tidy_column, written), names)
+            chunk = dict(zip(names, tidied, strict=True))
+            yield chunk | {verbatim_key(name): written[name] for name in verbatim}
+
+    def _tidy_column(self, written: Mapping[str, Cells], name: str) -> Cells:
+        return self._tidy(name, written[name])
+
+    def _tidy(self, name: str, cells: Cells) -> Cells:
+        """Removes what saving may have added. A format with habits of its own extends this."""
+        longest = pc.max(pc.binary_length(cells.array)).as_py() or 0
+        if longest > MAX_BYTES:
+            raise ColumnError(
+                f"{self.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
+                "the limit."
+            )
+        return Cells(tidy(cells.array), cells.codes)
 
     def _check_width(self, count: int) -> None:
         if count > MAX_COLUMNS:
@@ -143,19 +193,48 @@ class Source(abc.ABC):
                 f"{self.name} has {count:,} columns, over the limit of {MAX_COLUMNS:,}."
             )
 
-    def _hint(self, name: str) -> str:
+    def _suggest(self, name: str) -> str:
+        """Returns advice for a user who has asked for a column that is not there."""
         return suggest(name, self.columns)
 
-    def _tidy(self, name: str, cells: Cells) -> Cells:
-        if (pc.max(pc.binary_length(cells.values)).as_py() or 0) > MAX_BYTES:
-            raise ColumnError(
-                f"{self.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
-                "the limit."
-            )
-        return Cells(tidy(cells.values), cells.codes)
-
-    def _refuse_nested(self, name: str, kind: object) -> ColumnError:
+    def _nested_error(self, name: object, contents: object) -> ColumnError:
         return ColumnError(
-            f"{self.name}: column {name!r} holds {kind}, and a cell must be a value or a list of "
-            "values."
+            f"{self.name}: column {name!r} holds {contents}, and a cell must be a value or a list "
+            "of values."
         )
+
+
+class FileSource(Source):
+    """A table in a file. Every entry of `FORMATS` has this constructor.
+
+    Args:
+        name: The file as the user named it, which may be in an object store.
+        path: The file, or its copy on this machine.
+        hints: What the caller knows of it.
+    """
+
+    def __init__(self, name: str, path: Path, hints: ReadHints) -> None:
+        super().__init__(name)
+        self.path = path
+
+    def is_file(self, path: Path) -> bool:
+        return path.exists() and self.path.samefile(path)
+
+    def digest(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def chunk_rows(num_columns: int) -> int:
+    """Returns how many rows to read at a time."""
+    return min(_CHUNK_ROWS, _CHUNK_CELLS // max(num_columns, 1))
+
+
+def is_string_type(dtype: pa.DataType) -> bool:
+    if pa.types.is_dictionary(dtype):
+        dtype = dtype.value_type
+    return dtype in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _folded(name: str) -> str:
+    return tidy_name(name).casefold()

@@ -1,19 +1,18 @@
-"""TFRecord files of tf.train.Example."""
+"""Reads TFRecord files of tf.train.Example, without TensorFlow."""
 
 import functools
 import itertools
-import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-import google_crc32c
 import pyarrow as pa
 from google.protobuf.message import DecodeError
 
-from oarlock._base.protos import masked, messages
-from oarlock.data._cells import SEPARATOR
-from oarlock.data.sources._records import Records
+from oarlock._base.protos import messages
+from oarlock.data.cells import SEPARATOR
+from oarlock.data.sources._records import RecordSource
 from oarlock.data.sources._source import MAX_BYTES, ColumnError
+from oarlock.data.tfrecord import FRAME_BYTES, read_record
 
 PROTOS = messages(
     {
@@ -26,81 +25,72 @@ PROTOS = messages(
         "Example": "features 1 Features, feature_lists 2 bytes",
     }
 )
-_HEAD = struct.Struct("<QI")
-_TYPES = {"bytes": pa.large_binary(), "float": pa.float32(), "int64": pa.int64()}
+#: A `PROTOS.Feature`. Its class is made at run time.
+_Feature: TypeAlias = Any
+
+#: About how much memory a parsed record takes besides its data.
+_PARSED_OVERHEAD_BYTES = 1024
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_ARROW_TYPES = {"bytes": pa.large_binary(), "float": pa.float32(), "int64": pa.int64()}
 
 
-def checksum(data: bytes) -> int:
-    return masked(google_crc32c.value(data))
+class TfRecordSource(RecordSource[_Feature]):
+    """A TFRecord file, plain or compressed with gzip."""
 
-
-class TfRecord(Records):
-    def _records(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    def _records(self) -> Iterator[tuple[int, Mapping[str, _Feature]]]:
         offset = 0
-        with self._opened() as file:
+        with self._open() as file:
             for number in itertools.count(1):
-                self._place = f"record {number}, byte {offset}"
-                if not (head := file.read(_HEAD.size)):
+                self._location = f"record {number}, byte {offset}"
+                data = read_record(file, MAX_BYTES)
+                if data is None:
                     return
-                if len(head) < _HEAD.size:
-                    raise ValueError("the file is cut off")
-                length, expected = _HEAD.unpack(head)
-                if checksum(head[:8]) != expected:
-                    raise ValueError(
-                        "its length fails the checksum, so it is damaged or no TFRecord"
-                    )
-                if length > MAX_BYTES:
-                    raise ValueError(f"it has {length:,} bytes, over the limit of {MAX_BYTES:,}")
-                data, tail = file.read(length), file.read(4)
-                if len(tail) < 4:
-                    raise ValueError("the file is cut off")
-                if checksum(data) != int.from_bytes(tail, "little"):
-                    raise ValueError("its contents fail the checksum")
-                offset += _HEAD.size + length + 4
-                yield length + 1024, _features(data)
+                offset += len(data) + FRAME_BYTES
+                yield len(data) + _PARSED_OVERHEAD_BYTES, _parse_example(data)
 
-    def _array(self, key: str, values: list[Any]) -> Any:
-        lists, kind = self._lists(key, values)
-        # A record stores a single text as a list too, and that text may spell a list of its own.
+    def _to_array(self, key: str, values: list[_Feature | None]) -> pa.Array:
+        lists, kind = self._to_lists(key, values)
+        # A record stores a single text as a list too, and that text may itself spell a list.
         has_separator = kind == "bytes" and SEPARATOR.encode() in b"".join(itertools.chain(*lists))
-        if has_separator and key not in self._list_keys:
-            return pa.array([own[0] if own else None for own in lists], _TYPES[kind])
-        return pa.array(lists, pa.large_list(_TYPES[kind]))
+        if has_separator and key not in self._keys_with_several_texts:
+            return pa.array([items[0] if items else None for items in lists], _ARROW_TYPES[kind])
+        return pa.array(lists, pa.large_list(_ARROW_TYPES[kind]))
 
-    @functools.cached_property
-    def _list_keys(self) -> set[str]:
-        """The features of which some record has several texts."""
-        return {
-            key
-            for _, record in self._records()
-            for key, feature in record.items()
-            if len(feature.bytes.value) > 1
-        }
+    def _to_stored_array(self, key: str, values: list[_Feature | None]) -> pa.Array:
+        lists, kind = self._to_lists(key, values)
+        return pa.array(lists, pa.large_list(_ARROW_TYPES[kind]))
 
-    def _stored_array(self, key: str, values: list[Any]) -> Any:
-        lists, kind = self._lists(key, values)
-        return pa.array(lists, pa.large_list(_TYPES[kind]))
-
-    def _lists(self, key: str, values: list[Any]) -> tuple[list[list[Any]], str]:
-        kinds = [None if feature is None else feature.WhichOneof("value") for feature in values]
-        lists: list[list[Any]] = [
-            getattr(v, kind).value[:] if kind else [] for v, kind in zip(values, kinds, strict=True)
-        ]
-        if len(used := {kind for kind, own in zip(kinds, lists, strict=True) if own and kind}) > 1:
+    def _to_lists(self, key: str, features: list[_Feature | None]) -> tuple[list[list[Any]], str]:
+        """Returns the items of each feature, and the key of `_ARROW_TYPES` that they all have."""
+        lists = []
+        kinds = set()
+        for feature in features:
+            kind = None if feature is None else feature.WhichOneof("value")
+            items = getattr(feature, kind).value[:] if kind else []
+            lists.append(items)
+            if kind and items:
+                kinds.add(kind)
+        if len(kinds) > 1:
             raise ColumnError(
-                f"{self.name}: the feature {key!r} is {' and '.join(sorted(used))} in different "
+                f"{self.name}: the feature {key!r} is {' and '.join(sorted(kinds))} in different "
                 "records, and must have one type."
             )
-        return lists, used.pop() if used else "int64"
+        return lists, kinds.pop() if kinds else "int64"
+
+    @functools.cached_property
+    def _keys_with_several_texts(self) -> set[str]:
+        keys: set[str] = set()
+        for _, record in self._records():
+            keys.update(key for key, feature in record.items() if len(feature.bytes.value) > 1)
+        return keys
 
     def _is_gzip(self) -> bool:
-        """TensorFlow gives compressed files no suffix of their own."""
-        assert self.path is not None
+        # TensorFlow gives compressed files no suffix of their own.
         with self.path.open("rb") as file:
-            return file.read(3) == b"\x1f\x8b\x08"
+            return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
-def _features(data: bytes) -> dict[str, Any]:
+def _parse_example(data: bytes) -> dict[str, _Feature]:
     try:
         example = PROTOS.Example.FromString(data)
     except DecodeError:

@@ -1,95 +1,108 @@
-"""Completes a schema with what the labels show: spreads, crosses, and giveaway columns."""
+"""Completes a schema with what the labels show: the features' priors, the crosses, and leaks."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oarlock.data._cells import Chunk
-from oarlock.fitting.ingest._effects import Effects
-from oarlock.fitting.ingest._giveaways import giveaways
-from oarlock.models.schema._crosses import Cross
-from oarlock.models.schema._curves import PIECES, Curve
-from oarlock.models.schema._labels import Binary, Quantity
-from oarlock.models.schema._schema import Schema
-from oarlock.models.schema._views import Category
+from oarlock.data.cells import Chunk, Floats, Integers
+from oarlock.fitting.ingest._cross_search import find_crosses
+from oarlock.fitting.ingest._effects import RandomEffects
+from oarlock.fitting.ingest._leaks import find_leaks
+from oarlock.models.schema import CategoricalFeature, Cross, Factor, NumericFeature, Schema
 
-#: Bags are not measured, and no field is quite shut off.
-_SPREAD_OF_BAGS, _LEAST_SPREAD = 0.3, 0.02
-_CLASSES_MEASURED = 4
-#: A curve is crossed by its pieces, and by runs of this many.
+#: The effects of list features are not measured, and are taken to be this large.
+_PRIOR_STD_OF_LISTS = 0.3
+#: No feature is quite shut off.
+_MIN_PRIOR_STD = 0.02
+#: A numeric feature is crossed by its pieces, and also by runs of this many.
 _COARSE = 4
 
 
-class Findings(NamedTuple):
-    """Plain JSON, so that one process can find them for all."""
+class Analysis(NamedTuple):
+    """What the labels show. It survives a trip through JSON, so one process can find it for all."""
 
-    spreads: list[float]
-    crosses: list[Any]
-    giveaways: list[str]
+    #: As `Schema.prior_stds`.
+    prior_stds: list[float]
+    #: The factors of each cross.
+    crosses: list[list[Factor]]
+    #: The columns that all but give the label away.
+    leaks: list[str]
 
 
 def analyse(
     schema: Schema,
     sample: Chunk,
-    weights: NDArray[Any],
+    weights: Floats,
     with_crosses: bool,
-    periods: NDArray[Any] | None = None,
-    passing: Collection[int] = (),
-) -> Findings:
-    """Finds the crosses, the spreads of the effects, and the columns that give the label away.
+    periods: Integers | None = None,
+    transient_features: Collection[int] = (),
+) -> Analysis:
+    """Measures how the features of a schema go with its label.
 
     Args:
-        sample, weights: Rows that no model is validated on, since their labels are fitted here.
+        schema: Its crosses and priors, if it has any, are not looked at.
+        sample: Rows that no model is validated on, since their labels are fitted here.
+        weights: The weights of those rows.
+        with_crosses: Whether to search for crosses.
         periods: If the model is for later rows, a small number for each row's stretch of time.
-        passing: The fields not to cross, since no later row will have their values.
+        transient_features: The features not to cross, since no later row will have their values.
     """
-    ids, slot_weights, positions = schema.parts(sample)
-    fields, labels = schema.fields(ids, positions), schema.label.encode(sample[schema.label.column])
-    measured = [n for n, ids in enumerate(fields) if ids.ndim == 1]
-    targets = [labels]
-    if not isinstance(schema.label, Binary | Quantity):
-        commonest = np.argsort(-np.bincount(labels.astype(int), weights), kind="stable")
-        targets = [labels == number for number in commonest[:_CLASSES_MEASURED]]
-    is_binary = not isinstance(schema.label, Quantity)
-    fits = [Effects(target, is_binary, weights, periods) for target in targets]
+    head = schema.head
+    values = schema.encode_features(sample)
+    levels = schema.discretize(values.ids, values.positions)
+    targets = head.screening_targets(head.encode(sample[head.column]), weights)
+    measured = [number for number, feature_levels in enumerate(levels) if feature_levels.ndim == 1]
+    fits = [RandomEffects(target, head.is_classification, weights, periods) for target in targets]
     for fit in fits:
-        fit.fit([fields[n] for n in measured])
-    factors, names = _factors(schema, fields)
-    lasting = {factor: own for factor, own in factors.items() if factor[0] not in passing}
-    crosses = fits[0].cross(lasting, names) if with_crosses else []
-    found = [fit.spreads() for fit in fits]
-    spreads = np.full(len(fields), _SPREAD_OF_BAGS)
-    spreads[measured] = np.max([own[: len(measured)] for own in found], 0)
-    spreads = np.maximum([*spreads, *found[0][len(measured) :]], _LEAST_SPREAD)
-    suspects = giveaways(schema, fields, slot_weights, targets)
-    return Findings(spreads.round(3).tolist(), crosses, suspects)
+        fit.fit(levels[number] for number in measured)
+
+    crosses = []
+    if with_crosses:
+        factors = {
+            factor: levels[factor.feature] // factor.coarseness
+            for factor in _crossable_factors(schema)
+            if factor.feature not in transient_features
+        }
+        names = [schema.name_of(number) for number in range(len(levels))]
+        crosses = find_crosses(fits[0], factors, names)
+
+    # A feature is as free as the target that it matters most to needs it to be.
+    stds_by_target = [fit.standard_deviations() for fit in fits]
+    of_features = np.full(len(levels), _PRIOR_STD_OF_LISTS)
+    of_features[measured] = np.max([stds[: len(measured)] for stds in stds_by_target], axis=0)
+    of_crosses = stds_by_target[0][len(measured) :]
+    prior_stds = np.maximum([*of_features, *of_crosses], _MIN_PRIOR_STD).round(3).tolist()
+    return Analysis(prior_stds, crosses, find_leaks(schema, levels, values.item_weights, targets))
 
 
-def completed(schema: Schema, sample: Chunk, findings: Findings) -> Schema:
-    fields = _fields(schema, sample) if findings.crosses else []
-    crosses = [
-        Cross.fit([(f, n) for f, n in factors], fields, spread)
-        for factors, spread in zip(findings.crosses, findings.spreads[len(fields) :], strict=False)
-    ]
-    return schema.replace(crosses=crosses, spreads=findings.spreads)
+def apply_analysis(schema: Schema, sample: Chunk, analysis: Analysis) -> Schema:
+    """Returns the schema with its priors, and with crosses that know the sample's combinations."""
+    crosses = []
+    if analysis.crosses:
+        values = schema.encode_features(sample)
+        levels = schema.discretize(values.ids, values.positions)
+        cross_stds = analysis.prior_stds[len(levels) :]
+        for factors, prior_std in zip(analysis.crosses, cross_stds, strict=True):
+            crosses.append(Cross.fit([Factor(*factor) for factor in factors], levels, prior_std))
+    return dataclasses.replace(schema, crosses=crosses, prior_stds=analysis.prior_stds)
 
 
-def _fields(schema: Schema, sample: Chunk) -> list[Any]:
-    ids, _, positions = schema.parts(sample)
-    return schema.fields(ids, positions)
-
-
-def _factors(schema: Schema, fields: list[Any]) -> tuple[dict[tuple[int, int], Any], list[int]]:
-    """What may be crossed, and a number for each field that is the same if they say the same."""
-    names = [schema.name_of(n) for n in range(len(fields))]
-    factors = {(n, 1): fields[n] for n in range(schema.singles)}
-    short = {v.column for v in schema.views if isinstance(v, Category) and v.rows <= 2 * PIECES}
-    for n, curve in enumerate(schema.curves, len(schema.views)):
-        if isinstance(curve, Curve):
-            if len(curve.knots) > PIECES // _COARSE or curve.column not in short:
-                factors[n, _COARSE] = fields[n] // _COARSE
-            if curve.column not in short:
-                factors[n, 1] = fields[n]
-    return factors, [names.index(name) for name in names]
+def _crossable_factors(schema: Schema) -> Sequence[Factor]:
+    pieces = schema.model_constants.pieces
+    factors = [Factor(number, 1) for number in range(schema.num_single)]
+    # Where a column is also a small category, its pieces would say nothing new.
+    small_categories = {
+        feature.column
+        for feature in schema.categorical
+        if isinstance(feature, CategoricalFeature) and feature.num_ids <= 2 * pieces
+    }
+    for number, feature in enumerate(schema.numeric, len(schema.categorical)):
+        if isinstance(feature, NumericFeature):
+            is_small_category = feature.column in small_categories
+            if not is_small_category or len(feature.knots) > pieces // _COARSE:
+                factors.append(Factor(number, _COARSE))
+            if not is_small_category:
+                factors.append(Factor(number, 1))
+    return factors

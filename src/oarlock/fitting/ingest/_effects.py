@@ -1,226 +1,217 @@
-"""How much each field matters, and which combinations of fields do.
+"""Fits a label as a sum of random effects, to learn how much each feature matters.
 
-The label is fitted as a sum of random effects, one for each id of each field. The spread of a
-field's effects is its prior in the real model: a column of noise is held near zero, however many
-ids it has, while a telling one is left free. Crosses are added greedily while they explain more.
+Each level of each feature gets an effect, and each feature a variance of its effects. That variance
+becomes the feature's prior in the real model: a column of noise is held near zero however many ids
+it has, while a telling one is left free.
+
+The fit takes Newton steps on one feature at a time. A variance is estimated from pairs of rows
+with the same level, so that a row's own noise does not count as an effect.
 """
 
-import heapq
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.models.schema._crosses import Factor
+from oarlock._base.types import HostArray
+from oarlock.data.cells import Floats, Integers, Mask
 
-_MOST_CROSSES, _MOST_FACTORS, _DEEPEST = 24, 20, 4
-#: In nats. The best of some hundred useless crosses gains about 5.
-_LEAST_GAIN = 8
-#: Variances of effects.
-_START, _WIDEST = 0.1, 9.0
-_SWEEPS = 6
+#: Levels that have been renumbered by `dense_ids`.
+DenseIds: TypeAlias = NDArray[np.intp]
 
-_Ids = NDArray[np.intp]
+_INITIAL_VARIANCE = 0.1
+_MIN_VARIANCE = 1e-5
+_MAX_VARIANCE = 9.0
+#: A full Newton step on a logit can overshoot where a class is rare.
+_MAX_LOGIT_STEP = 1.5
+_MIN_NOISE_VARIANCE = 0.04
+#: The variance of the noise that the regression head's loss assumes.
+_ASSUMED_NOISE_VARIANCE = 4
+SWEEPS = 6
+
+
+def dense_ids(levels: Integers) -> DenseIds:
+    """Renumbers levels, if need be, so that they are small enough to count with `bincount`."""
+    if levels.max() > len(levels):
+        levels = pa.array(levels).dictionary_encode().indices.to_numpy()
+    return levels.astype(np.intp, copy=False)
+
+
+def effective_weights(weights: Floats) -> Floats:
+    """Rescales weights to sum to Kish's effective sample size, as unequal ones tell less."""
+    return weights * weights.sum() / (weights @ weights)
 
 
 class _Term(NamedTuple):
+    """One feature's part of the fit."""
+
     variance: float
-    #: In log-likelihood, over leaving the field out.
+    #: What it adds to the log-likelihood, in nats.
     gain: float
-    effects: NDArray[np.float64]
+    effects: Floats
 
 
-class Effects:
-    """What each field adds to the target, and what a cross of some would add to that.
+class RandomEffects:
+    """The fit of one target.
 
     Args:
-        target: 0 or 1, or else a quantity about 0.
-        weights: Of the rows, in any unit.
-        periods: A small number for each row, if the rows are dated. A cross then counts only for
-            what it tells of rows in other periods, as one day's weather tells nothing of the next.
+        target: For each row, 0 or 1 if `is_binary`, and otherwise a quantity with a mean near 0.
+        is_binary: Whether effects add up to a logit, and not to the target itself.
+        weights: The rows' weights, in any unit.
+        periods: If the rows are dated, a small number for each row's stretch of time. A feature's
+            `gain` then counts only what it tells of rows in other periods, as one day's weather
+            tells nothing of the next.
     """
 
     def __init__(
         self,
-        target: NDArray[Any],
+        target: Floats | Mask,
         is_binary: bool,
-        weights: NDArray[Any],
-        periods: NDArray[Any] | None = None,
+        weights: Floats,
+        periods: Integers | None = None,
     ) -> None:
-        self._target, self._is_binary = target.astype(np.float64), is_binary
-        # Unequal weights are less evidence than as many equal ones, by Kish's factor.
-        self._weights, self._periods = weights * weights.sum() / (weights @ weights), periods
+        self._target = target.astype(np.float64)
+        self._is_binary = is_binary
+        self._weights = effective_weights(weights)
+        self._periods = periods
         rate = np.clip(np.average(self._target, weights=weights), 1e-6, 1 - 1e-6)
-        self._sums = np.full(len(target), np.log(rate / (1 - rate)) if is_binary else 0.0)
-        self._ids: list[_Ids] = []
+        self._predictions = np.full(len(target), np.log(rate / (1 - rate)) if is_binary else 0.0)
+        self._noise_precision = 1.0
+        self._ids: list[DenseIds] = []
         self._terms: list[_Term] = []
-        self._precision = 1.0
         self._linearize()
 
-    def fit(self, fields: Sequence[NDArray[Any]]) -> None:
-        for ids in fields:
-            self._add(dense_ids(ids))
-        for _ in range(_SWEEPS):
-            self._sweep()
+    def without_features(self) -> "RandomEffects":
+        """Returns a fit of the same target that has no features and no periods."""
+        return RandomEffects(self._target, self._is_binary, self._weights)
 
-    def spreads(self) -> list[float]:
-        """For a quantity, they are relative to the noise that the model's loss assumes."""
-        noise = 1 if self._is_binary else 4 * self._precision
-        return [float(np.sqrt(min(term.variance * noise, _WIDEST))) for term in self._terms]
+    def fit(self, features: Iterable[Integers]) -> None:
+        """Adds features, each given as a level for each row, and fits them together."""
+        for levels in features:
+            self.add(dense_ids(levels))
+        self.sweep(SWEEPS)
 
-    def cross(
-        self, factors: dict[Factor, NDArray[Any]], fields: Sequence[int]
-    ) -> list[list[Factor]]:
-        """Adds crosses of the most telling `factors`. `fields` has each field's column."""
-        alone = Effects(self._target, self._is_binary, self._weights)
-        dense = {factor: dense_ids(ids) for factor, ids in factors.items()}
-        ranked = sorted(dense, key=lambda factor: -alone._term(dense[factor]).gain)[:_MOST_FACTORS]
-        chosen: list[list[Factor]] = []
-        offered: set[tuple[Factor, ...]] = set()
-        # By its gain when it was last weighed, which as a rule only falls.
-        queue: list[tuple[float, tuple[Factor, ...]]] = []
-
-        def ids_of(cross: Sequence[Factor]) -> _Ids:
-            ids = dense[cross[0]]
-            for factor in cross[1:]:
-                ids = dense_ids(ids * (dense[factor].max() + 1) + dense[factor])
-            return ids
-
-        def offer(base: Sequence[Factor]) -> None:
-            ids = ids_of(base)
-            for factor in ranked:
-                cross = tuple(sorted([*base, factor]))
-                if cross not in offered and len({fields[f] for f, _ in cross}) == len(cross):
-                    offered.add(cross)
-                    gain = self._gain(dense_ids(ids * (dense[factor].max() + 1) + dense[factor]))
-                    if gain > _LEAST_GAIN:
-                        heapq.heappush(queue, (-gain, cross))
-
-        for factor in ranked:
-            offer([factor])
-        while queue and len(chosen) < _MOST_CROSSES:
-            cross = heapq.heappop(queue)[1]
-            ids = ids_of(cross)
-            gain = self._gain(ids)
-            if gain > _LEAST_GAIN and queue and gain < -0.9 * queue[0][0]:
-                heapq.heappush(queue, (-gain, cross))
-            elif gain > _LEAST_GAIN:
-                chosen.append(list(cross))
-                self._add(ids)
-                if len(cross) < _DEEPEST:
-                    offer(cross)
-        for _ in range(_SWEEPS // 2 if chosen else 0):
-            self._sweep()
-        return chosen
-
-    def _add(self, ids: _Ids) -> None:
+    def add(self, ids: DenseIds) -> None:
+        """Adds a feature, and takes a first step on it."""
         self._ids.append(ids)
-        self._terms.append(_Term(_START, 0, np.zeros(ids.max() + 1)))
+        self._terms.append(_Term(_INITIAL_VARIANCE, 0, np.zeros(ids.max() + 1)))
         self._refit(len(self._ids) - 1)
 
-    def _sweep(self) -> None:
-        for number in range(len(self._ids)):
-            self._refit(number)
+    def sweep(self, times: int) -> None:
+        """Takes a step on each feature in turn, so many times over."""
+        for _ in range(times):
+            for number in range(len(self._ids)):
+                self._refit(number)
 
-    def _refit(self, number: int) -> None:
-        ids, old = self._ids[number], self._terms[number]
-        new = self._term(ids, self._slopes + self._curvatures * old.effects[ids], old.variance)
-        # A full Newton step can overshoot where a class is rare.
-        step = (
-            (new.effects - old.effects).clip(-1.5, 1.5)
-            if self._is_binary
-            else new.effects - old.effects
-        )
-        self._terms[number] = new._replace(effects=old.effects + step)
-        self._sums += step[ids]
-        self._linearize()
+    def standard_deviations(self) -> list[float]:
+        """Returns that of each feature's effects. For a quantity it is relative to the noise."""
+        factor = 1 if self._is_binary else _ASSUMED_NOISE_VARIANCE * self._noise_precision
+        return [float(np.sqrt(min(term.variance * factor, _MAX_VARIANCE))) for term in self._terms]
 
-    def _linearize(self) -> None:
-        """Each row's slope and curvature of the log-likelihood."""
-        if self._is_binary:
-            chances = 1 / (1 + np.exp(-self._sums.clip(-15, 15)))
-            slopes, curvatures = self._target - chances, chances * (1 - chances)
-        else:
-            errors = self._target - self._sums
-            self._precision = 1 / max(np.average(np.square(errors), weights=self._weights), 0.04)
-            slopes, curvatures = errors * self._precision, self._precision
-        self._slopes, self._curvatures = slopes * self._weights, curvatures * self._weights
-        self._squares = np.square(self._slopes), np.square(self._curvatures)
-
-    def _term(self, ids: _Ids, slopes: Any = None, variance: float = _START) -> _Term:
-        """Judged by pairs of rows with one id, so a row's own noise does not count as an effect."""
-        squares = self._squares[0] if slopes is None else np.square(slopes)
-        slope, square, curvature, square_curvature = (
-            np.bincount(ids, own)
-            for own in (
-                self._slopes if slopes is None else slopes,
-                squares,
-                self._curvatures,
-                self._squares[1],
-            )
-        )
-        pairs = _Pairs.of(slope, square, curvature, square_curvature)
-        variance = pairs.variance(variance)
-        effects = variance * slope / (1 + variance * curvature)
-        return _Term(variance, float(pairs.gains(variance, 1).sum()), effects)
-
-    def _gain(self, ids: _Ids) -> float:
-        """What a new field with these ids would add to the log-likelihood."""
-        term = self._term(ids)
+    def gain(self, ids: DenseIds) -> float:
+        """Returns what a new feature with these ids would add to the log-likelihood, in nats."""
+        term = self._estimate(ids, self._slopes, self._squared_slopes, _INITIAL_VARIANCE)
         if self._periods is None:
             return term.gain
-        count = int(self._periods.max()) + 1
-        places, size = ids * count + self._periods, (ids.max() + 1) * count
-        slopes, curvatures = (
-            np.bincount(places, own, size).reshape(-1, count)
-            for own in (self._slopes, self._curvatures)
+        # From here on, an id's parts are its periods, and not its rows.
+        num_periods = int(self._periods.max()) + 1
+        cells = ids * num_periods + self._periods
+        num_cells = (ids.max() + 1) * num_periods
+        slopes = np.bincount(cells, self._slopes, num_cells).reshape(-1, num_periods)
+        curvatures = np.bincount(cells, self._curvatures, num_cells).reshape(-1, num_periods)
+        pairs = _PairSums.from_sums(
+            slopes.sum(1), (slopes**2).sum(1), curvatures.sum(1), (curvatures**2).sum(1)
         )
-        pairs = _Pairs.of(*(x.sum(1) for x in (slopes, slopes**2, curvatures, curvatures**2)))
-        agreed = pairs.gains(pairs.variance(_START), pairs.possible / pairs.mass**2).sum()
+        paired_share = pairs.expected / pairs.curvature**2
+        agreed = pairs.gains(pairs.variance(_INITIAL_VARIANCE), paired_share).sum()
+
         # Periods that differ widely also agree by luck, so the effects have to predict them too.
-        other_slopes, other_curvatures = (x.sum(1, keepdims=True) - x for x in (slopes, curvatures))
+        other_slopes = slopes.sum(1, keepdims=True) - slopes
+        other_curvatures = curvatures.sum(1, keepdims=True) - curvatures
         effects = term.variance * other_slopes / (1 + term.variance * other_curvatures)
         predicted = (effects * slopes - effects**2 * curvatures / 2).sum()
         return float(min(agreed, predicted))
 
+    def _refit(self, number: int) -> None:
+        ids = self._ids[number]
+        old = self._terms[number]
+        slopes_without_it = self._slopes + self._curvatures * old.effects[ids]
+        new = self._estimate(ids, slopes_without_it, np.square(slopes_without_it), old.variance)
+        step = new.effects - old.effects
+        if self._is_binary:
+            step = step.clip(-_MAX_LOGIT_STEP, _MAX_LOGIT_STEP)
+        self._terms[number] = new._replace(effects=old.effects + step)
+        self._predictions += step[ids]
+        self._linearize()
 
-class _Pairs(NamedTuple):
+    def _linearize(self) -> None:
+        """Computes each row's slope and curvature of the log-likelihood, by its prediction."""
+        if self._is_binary:
+            probabilities = 1 / (1 + np.exp(-self._predictions.clip(-15, 15)))
+            self._slopes = (self._target - probabilities) * self._weights
+            self._curvatures = probabilities * (1 - probabilities) * self._weights
+        else:
+            errors = self._target - self._predictions
+            noise_variance = np.average(np.square(errors), weights=self._weights)
+            self._noise_precision = 1 / max(noise_variance, _MIN_NOISE_VARIANCE)
+            self._slopes = errors * self._noise_precision * self._weights
+            self._curvatures = self._noise_precision * self._weights
+        self._squared_slopes = np.square(self._slopes)
+        self._squared_curvatures = np.square(self._curvatures)
+
+    def _estimate(
+        self, ids: DenseIds, slopes: Floats, squared_slopes: Floats, variance: float
+    ) -> _Term:
+        """Estimates a feature's variance, starting from the given one, and then its effects."""
+        slope = np.bincount(ids, slopes)
+        curvature = np.bincount(ids, self._curvatures)
+        pairs = _PairSums.from_sums(
+            slope,
+            np.bincount(ids, squared_slopes),
+            curvature,
+            np.bincount(ids, self._squared_curvatures),
+        )
+        variance = pairs.variance(variance)
+        effects = variance * slope / (1 + variance * curvature)
+        return _Term(variance, float(pairs.gains(variance, 1).sum()), effects)
+
+
+class _PairSums(NamedTuple):
     """For each id, sums over all pairs of its parts, which are its rows or its periods."""
 
-    #: Of the products of their slopes.
-    agreement: NDArray[np.float64]
-    #: What that would be if effects had a variance of 1.
-    possible: NDArray[np.float64]
+    #: The sum of the products of their slopes.
+    agreement: Floats
+    #: What that sum is expected to be if effects have a variance of 1.
+    expected: Floats
     #: The id's whole curvature.
-    mass: NDArray[np.float64]
+    curvature: Floats
 
     @staticmethod
-    def of(slope: Any, square_slope: Any, curvature: Any, square_curvature: Any) -> "_Pairs":
-        """From each id's sums over its parts. Ids with a single part are left out."""
-        possible = curvature**2 - square_curvature
-        has_pairs = possible > 1e-9 * square_curvature
-        return _Pairs(
-            (slope**2 - square_slope)[has_pairs], possible[has_pairs], curvature[has_pairs]
-        )
+    def from_sums(
+        slope: HostArray,
+        squared_slope: HostArray,
+        curvature: HostArray,
+        squared_curvature: HostArray,
+    ) -> "_PairSums":
+        """Takes each id's sums over its parts. Ids with a single part are left out."""
+        expected = curvature**2 - squared_curvature
+        has_pairs = expected > 1e-9 * squared_curvature
+        agreement = slope**2 - squared_slope
+        return _PairSums(agreement[has_pairs], expected[has_pairs], curvature[has_pairs])
 
     def variance(self, start: float) -> float:
+        """Estimates the effects' variance by reweighted least squares."""
         variance = start
         for _ in range(3):
-            trust = 1 / (1 + variance * self.mass) ** 2
-            estimate = trust @ self.agreement / (trust @ self.possible + 1e-9)
-            variance = float(np.clip(estimate, 1e-5, _WIDEST))
+            trust = 1 / (1 + variance * self.curvature) ** 2
+            estimate = trust @ self.agreement / (trust @ self.expected + 1e-9)
+            variance = float(np.clip(estimate, _MIN_VARIANCE, _MAX_VARIANCE))
         return variance
 
-    def gains(self, variance: float, shares: Any) -> NDArray[np.float64]:
-        """Of each id, in log-likelihood. `shares` says how much of its evidence is in the pairs."""
-        fitted = variance * (self.agreement + shares * self.mass) / (1 + variance * self.mass)
-        return (fitted - shares * np.log1p(variance * self.mass)) / 2
-
-
-def dense_ids(ids: NDArray[Any]) -> _Ids:
-    """Small enough to count with `bincount`."""
-    if ids.max() > len(ids):
-        ids = pa.array(ids).dictionary_encode().indices.to_numpy()
-    return ids.astype(np.intp, copy=False)
+    def gains(self, variance: float, paired_share: Floats | float) -> Floats:
+        """Returns each id's gain in log-likelihood, given its evidence's share in the pairs."""
+        explained = variance * (self.agreement + paired_share * self.curvature)
+        explained /= 1 + variance * self.curvature
+        return (explained - paired_share * np.log1p(variance * self.curvature)) / 2

@@ -1,95 +1,98 @@
-"""Fits the schema of a model that starts from nothing."""
+"""Fits the whole schema of a model that starts from nothing."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data._cells import Chunk
-from oarlock.data._spelling import tidy_name
-from oarlock.data._spool import Spool
-from oarlock.data.database import out_of_core
-from oarlock.fitting import _day_checks
-from oarlock.fitting._evidence import Usual
-from oarlock.fitting.ingest import _analysis, _inference
-from oarlock.fitting.ingest._drift import Drift
-from oarlock.fitting.ingest._inference import Decision
-from oarlock.fitting.ingest._rows import Rows
-from oarlock.fitting.ingest._split import HELD, TRAINED
-from oarlock.models.schema._schema import Schema
-from oarlock.models.schema._views import Category
+from oarlock.data import notices
+from oarlock.data.cells import Chunk, count_rows
+from oarlock.data.column_store import ColumnStore
+from oarlock.data.spelling import tidy_name
+from oarlock.fitting.config import resolved
+from oarlock.fitting.ingest._analysis import Analysis, analyse, apply_analysis
+from oarlock.fitting.ingest._column_checks import AnomalyShares, measure_anomalies
+from oarlock.fitting.ingest._dataset import Dataset
+from oarlock.fitting.ingest._drift import Drift, calendar_day_features
+from oarlock.fitting.ingest._inference import ColumnDecision, infer_schema
+from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY
+from oarlock.models.schema import Schema
 from oarlock.runtime.messages import first_of
 
 
 class FirstSchema(NamedTuple):
+    """A new schema, and what was learned of the data on the way."""
+
     schema: Schema
-    decisions: list[Decision]
+    decisions: list[ColumnDecision]
     drift: Drift
-    usual: Usual
+    #: What a retrain compares its rows with.
+    usual: AnomalyShares
     #: The rows of the files to validate on, if there are any.
-    validation: Spool | None
+    validation_files: ColumnStore | None
 
 
-def first_schema(rows: Rows, note: Callable[[str], None]) -> FirstSchema:
-    """Labels are used only from rows that judge no model. All processes call this together."""
-    config, holdout, sample = rows.config, rows.holdout, rows.sample
-    spelled = {name.casefold(): name for name in rows.names.inputs}
-    declared = [
-        own.whole(lambda name: spelled[tidy_name(name).casefold()]) for own in config.features or ()
-    ]
-    with out_of_core() as connection:
-        training = rows.training(holdout.folds != HELD, connection)
-        label = rows.unjudged_label()
-        schema, decisions = _inference.infer(training, label, rows.names.uses, declared)
-    trained, unjudged = sample.where(sample.folds != HELD), sample.where(sample.folds == TRAINED)
+def fit_first_schema(dataset: Dataset) -> FirstSchema:
+    """Fits the features, the priors and the crosses. All processes call this together.
 
-    validation, later = None, sample.where(sample.folds == HELD).cells
-    if rows.read_validation:
-        validation = rows.read_validation(schema.columns)
-        later = validation.sample(validation.columns, validation.draw(config.seed))
-    has_later = len(later[label.column]) > 0
-    drift = _drift(schema, rows, trained.cells, later) if has_later else Drift()
+    Labels are used only from rows that no model is validated on.
+    """
+    config = dataset.config
+    sample = dataset.sample
+    schema, decisions = _fit_features(dataset)
+    trained = sample.where(sample.folds != VALIDATE_ONLY).cells
 
-    periods = None
-    if holdout.timeline and holdout.kind == "latest":
-        periods = holdout.timeline.periods(unjudged.cells[holdout.timeline.name])
-    passing = drift.passing_fields(schema)
+    validation_files = dataset.validation_files(schema.columns)
+    if validation_files is None:
+        later = sample.where(sample.folds == VALIDATE_ONLY).cells
+    else:
+        rows = validation_files.draw_rows(config.seed)
+        later = validation_files.take(validation_files.columns, rows)
+    has_later = count_rows(later) > 0
+    drift = _measure_drift(dataset, schema, trained, later) if has_later else Drift()
 
-    def analyse() -> _analysis.Findings:
-        cells, _, weights = unjudged
-        return _analysis.analyse(schema, cells, weights, config.crosses, periods, passing)
-
-    # Sums of floats may differ in their last bits between two kinds of CPU.
-    findings = _analysis.Findings(*first_of(analyse))
-    for column in (decision.column for decision in decisions if decision.is_row_id):
-        note(f"Warning: {column!r} looks like a row id, so it is left out.")
-    for name in findings.giveaways:
-        note(
-            f"Warning: {name!r} all but gives the label away. If it is not known when a "
-            "prediction is made, leave it out with --ignore."
+    analysis = _analyse_labels(dataset, schema, drift)
+    for decision in decisions:
+        if decision.is_row_id:
+            notices.warn(f"{decision.column!r} looks like a row id, so it is left out.")
+    for column in analysis.leaks:
+        notices.warn(
+            f"{column!r} all but gives the label away. If it is not known when a prediction is "
+            "made, leave it out with --ignore."
         )
-    schema = _analysis.completed(schema, trained.cells, findings)
-    usual = _day_checks.oddities(
-        schema, drift, later if has_later else sample.cells, config.split_by
-    )
-    return FirstSchema(schema, decisions, drift, usual, validation)
+    schema = apply_analysis(schema, trained, analysis)
+    usual = measure_anomalies(schema, drift, later if has_later else sample.cells, config.split_by)
+    return FirstSchema(schema, decisions, drift, usual, validation_files)
 
 
-def days_of(schema: Schema, column: str | None) -> np.ndarray:
-    """For each view without slots, whether it is the calendar day of that column."""
-    return np.array(
-        [
-            isinstance(view, Category) and (view.column, view.part) == (column, "day")
-            for view in schema.views[: schema.singles]
-        ],
-        bool,
-    )
+def _fit_features(dataset: Dataset) -> tuple[Schema, list[ColumnDecision]]:
+    spellings = {name.casefold(): name for name in dataset.roles.inputs}
+    declarations = [
+        declaration.resolved(lambda name: spellings[tidy_name(name).casefold()])
+        for declaration in dataset.config.features or ()
+    ]
+    with dataset.training_columns(dataset.holdout.folds != VALIDATE_ONLY) as training:
+        return infer_schema(training, dataset.head_without_leak(), dataset.roles.uses, declarations)
 
 
-def _drift(schema: Schema, rows: Rows, earlier: Chunk, later: Chunk) -> Drift:
+def _measure_drift(dataset: Dataset, schema: Schema, earlier: Chunk, later: Chunk) -> Drift:
     drift = Drift.measure(schema, earlier, later)
-    if rows.holdout.timeline is None:
+    if dataset.holdout.timeline is None:
         return drift
     # The held-out rows may share a day with the others, but the rows to predict will not.
-    days = np.flatnonzero(days_of(schema, rows.config.split_by))
-    return drift.with_new(days.tolist(), schema.singles)
+    is_day = calendar_day_features(schema, dataset.config.split_by)
+    return drift.with_always_new(np.flatnonzero(is_day).tolist(), schema)
+
+
+def _analyse_labels(dataset: Dataset, schema: Schema, drift: Drift) -> Analysis:
+    holdout = dataset.holdout
+    sample = dataset.sample.where(dataset.sample.folds == TRAIN_ONLY)
+    periods = None
+    if holdout.timeline is not None and holdout.kind == "latest":
+        periods = holdout.timeline.periods(sample.cells[holdout.timeline.column])
+    with_crosses = resolved(dataset.config.crosses)
+    transient = drift.transient_features(schema)
+    # One process decides, since sums of floats may differ between two kinds of CPU.
+    fields = first_of(
+        lambda: analyse(schema, sample.cells, sample.weights, with_crosses, periods, transient)
+    )
+    return Analysis(*fields)

@@ -1,162 +1,194 @@
-"""Gives a trained model's schema rows for the values and combinations that new data brings."""
+"""Extends a trained model's schema with the values and combinations that new rows bring.
+
+Numeric features and hash buckets stay as they are, since the model has learned their ranges.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import farmhash
 import numpy as np
-from numpy.typing import NDArray
 
-from oarlock.data._cells import Cells, Chunk
-from oarlock.fitting.ingest._inference import Training
-from oarlock.models.schema._crosses import Cross
-from oarlock.models.schema._curves import Curve, Popularity
-from oarlock.models.schema._schema import Schema, View
-from oarlock.models.schema._views import UNKNOWN, Category, Number
+from oarlock._base.types import HostArray
+from oarlock.data import notices
+from oarlock.data.cells import Cells, Chunk, Integers, Mask
+from oarlock.fitting.ingest._counting import TrainingColumns
+from oarlock.fitting.ingest._dataset import Dataset
+from oarlock.fitting.ingest._row_counts import RowCounts
+from oarlock.models.schema import (
+    CATEGORICAL,
+    CROSSES,
+    UNKNOWN_ID,
+    CategoricalFeature,
+    Cross,
+    FrequencyFeature,
+    IdFeature,
+    Schema,
+)
 
-#: For each view, the values that have occurred too seldom for a row, and how often, oldest first.
-Waiting: TypeAlias = list[list[tuple[str | None, int]]]
-NEW = -1
+#: For each categorical feature, the values that have occurred too seldom to get a row, with their
+#: counts and the oldest first. It is empty for a model that has never been extended.
+WaitingValues: TypeAlias = list[list[tuple[str | None, int]]]
+#: Stands for the old row, or the old id, of a value that is new.
+NEW_ROW = -1
 
-_MOST_WAITING, _MOST_COMBINATIONS = 100_000, 500_000
+_MAX_WAITING = 100_000
+_MAX_COMBINATIONS = 500_000
+
+_Value = TypeVar("_Value")
 
 
-class Grown(NamedTuple):
+class GrownSchema(NamedTuple):
     schema: Schema
-    waiting: Waiting
+    waiting: WaitingValues
 
 
-def grown(
-    schema: Schema,
-    counts: Mapping[str, NDArray[Any]],
-    waiting: Waiting,
-    training: Training,
-    chunks: Iterable[Chunk],
-    note: Callable[[str], None],
-) -> Grown:
-    """Curves and buckets stay as they are, since their ranges are learned.
+def grow_schema(
+    schema: Schema, counts: RowCounts, waiting: WaitingValues, dataset: Dataset, is_chosen: Mask
+) -> GrownSchema:
+    """Gives rows to new values that occur often enough. At a limit, the commonest have the rows.
 
     Args:
-        counts: By table, how many rows of data have had each of its rows so far.
-        waiting: It is empty if no values wait.
-        training, chunks: The new rows, by column and all together.
+        schema: The trained model's.
+        counts: How much data has trained each row of its tables so far.
+        waiting: The values that were still too rare the last time.
+        dataset: Has the new rows.
+        is_chosen: Which of the dataset's rows to use.
     """
-    views, still_waiting = [], []
-    for number, view in enumerate(schema.views):
-        seen = dict(waiting[number]) if waiting else {}
-        if isinstance(view, Category) and not view.buckets:
-            first = schema.first_rows[number]
-            past = counts["views"][first + 1 : first + view.rows]
-            view = _grown_category(view, past, seen, training, note)
-        elif isinstance(view, Number) and np.isnan(training.sample[view.column].numbers).any():
-            view = dataclasses.replace(view, has_missing=True)
-        views.append(view)
-        still_waiting.append(list(seen.items())[-_MOST_WAITING:])
-    curves = [_moved_curve(curve, schema.views, views) for curve in schema.curves]
-    wider = schema.replace(views=views, curves=curves)
-    crosses = _grown_crosses(wider, counts["crosses"], chunks) if schema.crosses else []
-    return Grown(wider.replace(crosses=crosses), still_waiting)
+    features = []
+    still_waiting = []
+    with dataset.training_columns(is_chosen) as training:
+        for number, rows in enumerate(schema.row_ranges(CATEGORICAL)):
+            feature = schema.categorical[number]
+            rare_counts = dict(waiting[number]) if waiting else {}
+            if isinstance(feature, CategoricalFeature) and not feature.buckets:
+                feature = _grow_vocabulary(
+                    feature, counts[CATEGORICAL][rows], rare_counts, training
+                )
+            features.append(feature)
+            still_waiting.append(list(rare_counts.items())[-_MAX_WAITING:])
+
+    numeric = list(schema.numeric)
+    for number, frequency in enumerate(numeric):
+        if isinstance(frequency, FrequencyFeature):
+            old_ids = _old_ids(schema.categorical[frequency.source], features[frequency.source])
+            numeric[number] = frequency.reindexed(old_ids)
+    grown = dataclasses.replace(schema, categorical=features, numeric=numeric)
+    if schema.crosses:
+        chunks = (chunk.cells for chunk in dataset.chunks(schema.columns, is_chosen))
+        grown = dataclasses.replace(grown, crosses=_grow_crosses(grown, counts[CROSSES], chunks))
+    return GrownSchema(grown, still_waiting)
 
 
-def row_sources(old: Schema, new: Schema) -> dict[str, NDArray[np.int64]]:
-    """By table, the row that each of `new`'s rows had in `old`, or `NEW`."""
-    views = np.full(new.first_rows[-1], NEW)
-    for number, (before, after) in enumerate(zip(old.views, new.views, strict=True)):
-        own = _view_sources(before, after)
-        start = new.first_rows[number]
-        views[start : start + after.rows] = np.where(own == NEW, NEW, own + old.first_rows[number])
-    if not new.crosses:
-        return {"views": views}
-    crosses = []
-    for first, was, now in zip(old.first_cross_rows, old.crosses, new.crosses, strict=False):
-        own = _sources(was.keys, now.keys)
-        crosses.append(np.where(own == NEW, NEW, own + first))
-    return {"views": views, "crosses": np.concatenate(crosses)}
+def old_rows(old: Schema, new: Schema) -> dict[str, Integers]:
+    """Returns, by table, the row that each of `new`'s rows had in `old`, or `NEW_ROW`."""
+    ids_by_table = {
+        CATEGORICAL: list(map(_old_ids, old.categorical, new.categorical)),
+        CROSSES: [
+            _old_positions(a.keys, b.keys) for a, b in zip(old.crosses, new.crosses, strict=True)
+        ],
+    }
+    result: dict[str, Integers] = {}
+    for table, size in new.table_sizes.items():
+        result[table] = np.full(size, NEW_ROW)
+        ranges = zip(old.row_ranges(table), new.row_ranges(table), ids_by_table[table], strict=True)
+        for old_range, new_range, ids in ranges:
+            result[table][new_range] = np.where(ids == NEW_ROW, NEW_ROW, old_range.start + ids)
+    return result
 
 
-def _grown_category(
-    view: Category,
-    past: NDArray[Any],
-    seen: dict[str | None, int],
-    training: Training,
-    note: Callable[[str], None],
-) -> Category:
-    """`seen` has the view's waiting values, and is brought up to date."""
-    values, counts = training.commonest(
-        view, len(view.values) + training.max_values + _MOST_WAITING
-    )
-    rows = view.rows_of(Cells.listed(values))
-    totals = past + np.bincount(rows, counts, view.rows)[1:]
-    admitted: dict[str | None, int] = {}
-    for place in np.flatnonzero(rows == UNKNOWN):
-        value = values[place]
-        count = seen.pop(value, 0) + int(counts[place])
-        (admitted if count >= training.min_count else seen)[value] = count
-    is_kept, has_room = _most_used(totals, np.array([*admitted.values()]), training.max_values)
-    new = list(itertools.compress(admitted, has_room))
-    seen |= {value: admitted[value] for value in itertools.compress(admitted, ~has_room)}
-    if not (is_kept.all() and has_room.all()):
-        note(
-            f"Warning: {view.column!r} is at its limit of {training.max_values:,} values "
-            f"(max_values), so the commonest have the rows. {len(new):,} of {len(admitted):,} new "
-            f"values got one, and {(~is_kept).sum():,} old ones lost theirs."
+def _grow_vocabulary(
+    feature: CategoricalFeature,
+    past_counts: HostArray,
+    rare_counts: dict[str | None, int],
+    training: TrainingColumns,
+) -> CategoricalFeature:
+    """Extends one feature, given the past count of each id, and brings `rare_counts` up to date."""
+    limit = len(feature.values) + training.max_values + _MAX_WAITING
+    values, counts = training.commonest(feature, limit)
+    ids = feature.ids_of(Cells.from_list(values))
+    known_counts = (past_counts + np.bincount(ids, counts, feature.num_ids))[1:]
+    candidates: dict[str | None, int] = {}
+    for position in np.flatnonzero(ids == UNKNOWN_ID):
+        value = values[position]
+        count = rare_counts.pop(value, 0) + int(counts[position])
+        if count >= training.min_count:
+            candidates[value] = count
+        else:
+            rare_counts[value] = count
+
+    candidate_counts = np.array(list(candidates.values()))
+    is_kept, is_admitted = _commonest(known_counts, candidate_counts, training.max_values)
+    admitted = list(itertools.compress(candidates, is_admitted))
+    for value in itertools.compress(candidates, ~is_admitted):
+        rare_counts[value] = candidates[value]
+    if not (is_kept.all() and is_admitted.all()):
+        notices.warn(
+            f"{feature.column!r} is at its limit of {training.max_values:,} values (max_values), "
+            f"so the commonest have the rows. {len(admitted):,} of {len(candidates):,} new values "
+            f"got one, and {(~is_kept).sum():,} old ones lost theirs."
         )
-    kept = list(itertools.compress(view.values, is_kept))
-    if is_kept.all() and not view.serials:
-        return dataclasses.replace(view, values=kept + new)
-    # Rows move up into the gaps, and crosses must not take one value's combinations for another's.
-    serials = view.in_crosses(np.arange(1, view.rows))[is_kept].tolist()
-    serials += [2**32 + farmhash.fingerprint32(value or "") for value in new]
+    return _with_values(feature, is_kept, admitted)
+
+
+def _with_values(
+    feature: CategoricalFeature, is_kept: Mask, added: list[str | None]
+) -> CategoricalFeature:
+    kept = list(itertools.compress(feature.values, is_kept))
+    if is_kept.all() and not feature.serials:
+        return dataclasses.replace(feature, values=kept + added)
+    # Ids move up into the gaps, and crosses must not take one value's combinations for another's.
+    serials = feature.stable_ids(np.arange(1, feature.num_ids))[is_kept].tolist()
+    serials += [2**32 + farmhash.fingerprint32(value or "") for value in added]
     known = set(kept)
-    aliases = {alias: value for alias, value in view.aliases.items() if value in known}
-    return dataclasses.replace(view, values=kept + new, aliases=aliases, serials=serials)
+    aliases = {alias: value for alias, value in feature.aliases.items() if value in known}
+    return dataclasses.replace(feature, values=kept + added, aliases=aliases, serials=serials)
 
 
-def _grown_crosses(schema: Schema, past: NDArray[Any], chunks: Iterable[Chunk]) -> list[Cross]:
-    found: list[list[Any]] = [[] for _ in schema.crosses]
+def _grow_crosses(schema: Schema, past_counts: HostArray, chunks: Iterable[Chunk]) -> list[Cross]:
+    """Extends the crosses of a schema whose features have been extended already."""
+    counts_by_cross: list[list[tuple[HostArray, HostArray]]] = [[] for _ in schema.crosses]
     for chunk in chunks:
-        ids, _, positions = schema.parts(chunk)
-        fields = schema.fields(ids, positions)
-        for cross, own in zip(schema.crosses, found, strict=True):
-            own.append(np.unique(cross.keys_of(fields), return_counts=True))
+        values = schema.encode_features(chunk)
+        levels = schema.discretize(values.ids, values.positions)
+        for cross, partial_counts in zip(schema.crosses, counts_by_cross, strict=True):
+            partial_counts.append(np.unique(cross.hash(levels), return_counts=True))
+
     crosses = []
-    for cross, first, own in zip(schema.crosses, schema.first_cross_rows, found, strict=False):
-        each_keys, each_counts = map(np.concatenate, zip(*own, strict=True))
-        keys, places = np.unique(each_keys, return_inverse=True)
-        counts, rows = np.bincount(places, each_counts), cross.rows_of(keys)
-        totals = (past[first : first + cross.rows] + np.bincount(rows, counts, cross.rows))[1:]
-        is_kept, has_room = _most_used(totals, counts[rows == UNKNOWN], _MOST_COMBINATIONS)
+    ranges = schema.row_ranges(CROSSES)
+    for cross, rows, partial_counts in zip(schema.crosses, ranges, counts_by_cross, strict=True):
+        all_keys, all_counts = map(np.concatenate, zip(*partial_counts, strict=True))
+        keys, key_numbers = np.unique(all_keys, return_inverse=True)
+        counts = np.bincount(key_numbers, all_counts)
+        ids = cross.ids_of(keys)
+        is_new = ids == UNKNOWN_ID
+        known_counts = (past_counts[rows] + np.bincount(ids, counts, cross.num_ids))[1:]
+        is_kept, is_admitted = _commonest(known_counts, counts[is_new], _MAX_COMBINATIONS)
         kept = list(itertools.compress(cross.keys, is_kept))
-        crosses.append(Cross(cross.factors, kept + keys[rows == UNKNOWN][has_room].tolist()))
+        crosses.append(Cross(cross.factors, kept + keys[is_new][is_admitted].tolist()))
     return crosses
 
 
-def _most_used(old: NDArray[Any], new: NDArray[Any], limit: int) -> tuple[Any, Any]:
-    """Which of the old and of the new counts are among the `limit` highest. Old ones win ties."""
+def _commonest(old: HostArray, new: HostArray, limit: int) -> tuple[Mask, Mask]:
+    """Returns which old and which new counts are among the `limit` highest. Old ones win ties."""
     is_chosen = np.zeros(len(old) + len(new), bool)
     is_chosen[np.argsort(-np.concatenate([old, new]), kind="stable")[:limit]] = True
     return is_chosen[: len(old)], is_chosen[len(old) :]
 
 
-def _moved_curve(
-    curve: Curve | Popularity, before: list[View], after: list[View]
-) -> Curve | Popularity:
-    if not isinstance(curve, Popularity):
-        return curve
-    return curve.moved(_view_sources(before[curve.view], after[curve.view]))
+def _old_ids(before: IdFeature, after: IdFeature) -> Integers:
+    """Returns the id that each of `after`'s ids had in `before`, or `NEW_ROW`."""
+    if isinstance(before, CategoricalFeature) and not before.buckets:
+        assert isinstance(after, CategoricalFeature)
+        return _old_positions(before.values, after.values)
+    return np.arange(before.num_ids)
 
 
-def _view_sources(before: View, after: View) -> NDArray[np.int64]:
-    if isinstance(before, Category) and isinstance(after, Category) and not before.buckets:
-        return _sources(before.values, after.values)
-    return np.append(np.arange(before.rows), np.full(after.rows - before.rows, NEW))
-
-
-def _sources(old: list[Any], new: list[Any]) -> NDArray[np.int64]:
-    """For the unknown row, and then for the row of each of `new`."""
+def _old_positions(old: Sequence[_Value], new: Sequence[_Value]) -> Integers:
+    """Does the same for two vocabularies, whose ids start at 1 after the unknown one."""
     if new[: len(old)] == old:
-        return np.append(np.arange(1 + len(old)), np.full(len(new) - len(old), NEW))
-    rows = {value: row for row, value in enumerate(old, 1)}
-    return np.array([UNKNOWN, *(rows.get(value, NEW) for value in new)])
+        return np.append(np.arange(1 + len(old)), np.full(len(new) - len(old), NEW_ROW))
+    old_ids = {value: number for number, value in enumerate(old, 1)}
+    return np.array([UNKNOWN_ID, *(old_ids.get(value, NEW_ROW) for value in new)])

@@ -1,41 +1,51 @@
-"""Picks the rows to validate on, so that validation resembles the model's use."""
+"""Chooses how to pick the validation rows, so that validation resembles the model's use.
 
-from collections.abc import Callable, Sequence
+Dated rows are validated on their latest ones, and others on a random share, unless the settings
+ask for something else. What is chosen is written into the settings, so that a run resumes with it.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oarlock.data._cells import Chunk
-from oarlock.data._spool import Spool
+from oarlock.data import notices
+from oarlock.data.cells import Chunk, Floats
+from oarlock.data.column_store import ColumnStore
 from oarlock.fitting import _defaults
-from oarlock.fitting._config import Config
-from oarlock.fitting.ingest import _split
-from oarlock.fitting.ingest._dating import time_column
-from oarlock.fitting.ingest._split import HELD, TRAINED, Folds, Timeline
-from oarlock.models.schema._labels import Binary, Label, Quantity
+from oarlock.fitting.config import Config, Split, resolved
+from oarlock.fitting.ingest import splits
+from oarlock.fitting.ingest._dating import find_time_column
+from oarlock.fitting.ingest._timeline import Timeline, split_for
+from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
+from oarlock.models.heads import BinaryHead, Head
 
-Kind: TypeAlias = Literal["latest", "groups", "random", "files"]
+HoldoutKind: TypeAlias = Literal["latest", "groups", "random", "files"]
 
 #: In a first fit, all members together hold out at most this share of the rows.
-_MOST_JUDGING = 0.5
+_MAX_HELD_BY_MEMBERS = 0.5
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """Which rows are validated on.
+    """Which of the training files' rows are validated on.
 
     Attributes:
         kind: How the rows were picked. Dated rows that all have one time are picked at random.
-        timeline: If the rows are dated and the model is for later ones.
+        folds: The fold of each row.
+        timeline: Set if the rows are dated, and so the model is for later ones.
         cut: The first time that is held out, if the kind is "latest".
     """
 
-    kind: Kind
+    kind: HoldoutKind
     folds: Folds
     timeline: Timeline | None = None
     cut: float | None = None
+
+    @staticmethod
+    def for_validation_files(rows: int) -> "Holdout":
+        return Holdout("files", np.full(rows, TRAIN_ONLY, np.int8))
 
     @property
     def shares_a_day(self) -> bool:
@@ -44,126 +54,115 @@ class Holdout:
             return False
         return self.cut is None or self.timeline.is_within_a_day(self.cut)
 
-    def recency(self, chunk: Chunk) -> NDArray[np.float64] | float:
+    def recency_weights(self, chunk: Chunk) -> Floats | float:
+        """Returns a factor on each row's weight, which favours the later ones of dated rows."""
         if self.timeline is None or self.cut is None:
             return 1.0
-        return self.timeline.recency(chunk[self.timeline.name], self.cut)
+        return self.timeline.recency_weights(chunk[self.timeline.column], self.cut)
 
 
-def hold_out(
-    spool: Spool,
-    label: Label,
-    config: Config,
-    has_own_files: bool,
-    time_columns: Sequence[Sequence[str]],
-    note: Callable[[str], None],
+def choose_holdout(
+    store: ColumnStore, head: Head, config: Config, time_candidates: Sequence[Sequence[str]]
 ) -> tuple[Config, Holdout]:
-    """Picks the rows, and returns the settings with what it has decided.
+    """Picks the validation rows, and returns the settings with what it has decided.
 
     Args:
-        time_columns: Where to look for the rows' time if the settings name no column: in the first
-            of these groups of columns that has one.
+        store: All rows.
+        head: The label's head.
+        config: The settings, with `members` worked out.
+        time_candidates: Where to look for the rows' time if the settings name no column. The first
+            of these groups of columns that has one is used.
     """
-    if has_own_files:
-        if config.split_by:
-            raise ValueError("Give --eval or --split-by, not both: each picks the validation rows.")
-        return config, Holdout("files", np.full(spool.rows, TRAINED, np.int8))
     if config.split == "random":
-        return _at_random(spool, label, config.without("split_by"))
+        return _at_random(store, head, config.without("split_by"))
     if config.split_by:
-        return _by_column(spool, label, config)
+        return _by_column(store, head, config)
     if config.split == "groups":
         raise ValueError("--split groups needs a column. Name it with --split-by.")
-    chosen = spool.draw(config.seed)
-    found = (time_column(spool.sample(names, chosen)) for names in time_columns)
-    name = next(filter(None, found), None)
-    if name is None and config.split == "latest":
-        raise ValueError("No column looks like the time of a row. Name one with --split-by.")
-    if name is None:
-        return _at_random(spool, label, config.replace(split="random"))
-    dated, holdout = _by_column(spool, label, config.replace(split_by=name, split="latest"))
-    if config.split or config.init_from or _has_both_classes(spool, label, holdout):
-        return dated, holdout
-    note(
-        f"Warning: the rows are dated by {name!r}, but the latest ones or the others have only one "
+
+    sampled_rows = store.draw_rows(config.seed)
+    found = (find_time_column(store.take(names, sampled_rows)) for names in time_candidates)
+    column = next(filter(None, found), None)
+    if column is None:
+        if config.split == "latest":
+            raise ValueError("No column looks like the time of a row. Name one with --split-by.")
+        return _at_random(store, head, config.replace(split="random"))
+    dated_config, holdout = _by_column(store, head, config.replace(split_by=column, split="latest"))
+    if config.split or config.init_from or _has_both_classes_on_each_side(store, head, holdout):
+        return dated_config, holdout
+    notices.warn(
+        f"the rows are dated by {column!r}, but the latest ones or the others have only one "
         "class. So rows are held out at random, and later rows may score worse than those."
     )
-    return _at_random(spool, label, config.replace(split="random"))
+    return _at_random(store, head, config.replace(split="random"))
 
 
-def as_when_stored(
-    spool: Spool, label: Label, config: Any, has_own_files: bool, is_old_network: bool
-) -> Holdout:
-    """A run of an older format must resume with the rows that it held out."""
-    if has_own_files:
-        return Holdout("files", np.full(spool.rows, TRAINED, np.int8))
-    name, fraction = config.split_by, config.validation_fraction
-    if config.split == "latest":
-        timeline = Timeline(name, spool.sample([name], spool.draw(config.seed))[name])
-        cut = timeline.cut_as_in_version_2(fraction)
-        return Holdout("latest", timeline.folds(spool.cells(name), cut))
-    if config.split == "groups":
-        folds = _split.by_groups(spool.cells(name), fraction, config.members, config.seed)
-        return Holdout("groups", folds)
-    if is_old_network:
-        labels = np.concatenate([label.encode(own) for own in spool.cells(label.column)])
-        return Holdout("random", _split.as_in_version_1(labels > 0, fraction, config.seed))
-    return Holdout("random", _by_class(spool, label, config))
+def stratified_folds(store: ColumnStore, head: Head, config: Config) -> Folds:
+    """Holds out the settings' share of each class at random."""
+    strata = (head.strata(head.encode(cells)) for cells in store.column(head.column))
+    fraction = resolved(config.validation_fraction)
+    return splits.stratified(strata, fraction, resolved(config.members), config.seed)
 
 
-def _by_column(spool: Spool, label: Label, config: Any) -> tuple[Config, Holdout]:
-    name = config.split_by
-    # The draw does not depend on the other columns, of which a resumed run reads fewer.
-    sample = spool.sample([name], spool.draw(config.seed, columns=1))[name]
-    config = config.filled(split=_split.split_for(name, sample))
-    if config.split == "groups":
-        config = _with_fraction(config, "groups", spool.rows)
-        sizes = config.validation_fraction, config.members, config.seed
-        folds = _split.by_groups(spool.cells(name), *sizes)
-        if folds.min() == folds.max() or not (config.init_from or (folds == TRAINED).any()):
-            raise ValueError(
-                f"{name!r} has too few groups to hold some out. Pass --eval, or split by another."
-            )
-        return config, Holdout("groups", folds)
-    timeline = Timeline(name, sample)
-    if not timeline.can_be_cut:
-        config, holdout = _at_random(spool, label, config)
-        return config, Holdout("random", holdout.folds, timeline)
-    config = _with_fraction(config, "latest", spool.rows)
-    cut = timeline.cut(config.validation_fraction)
-    return config, Holdout("latest", timeline.folds(spool.cells(name), cut), timeline, cut)
-
-
-def _at_random(spool: Spool, label: Label, config: Any) -> tuple[Config, Holdout]:
-    config = _with_fraction(config, "random", spool.rows)
+def _at_random(store: ColumnStore, head: Head, config: Config) -> tuple[Config, Holdout]:
+    fraction = _fraction(config, "random", store.rows)
+    config = config.replace(validation_fraction=fraction)
     if config.weight_is_count:
-        sizes = config.validation_fraction, config.members, config.seed
-        return config, Holdout("random", _split.independently(spool.rows, *sizes))
-    return config, Holdout("random", _by_class(spool, label, config))
+        folds = splits.independent(store.rows, fraction, resolved(config.members), config.seed)
+    else:
+        folds = stratified_folds(store, head, config)
+    return config, Holdout("random", folds)
 
 
-def _by_class(spool: Spool, label: Label, config: Any) -> Folds:
-    labels = map(label.encode, spool.cells(label.column))
-    if isinstance(label, Quantity):
-        labels = map(np.zeros_like, labels)
-    classes = (own.astype(int) for own in labels)
-    return _split.at_random(classes, config.validation_fraction, config.members, config.seed)
+def _by_column(store: ColumnStore, head: Head, config: Config) -> tuple[Config, Holdout]:
+    column = resolved(config.split_by)
+    # The draw must not depend on the other columns, of which a resumed run reads fewer.
+    sample = store.take([column], store.draw_rows(config.seed, num_columns=1))[column]
+    config = config.with_defaults(split=split_for(column, sample))
+    if config.split == "groups":
+        return _by_groups(store, column, config)
+    timeline = Timeline(column, sample)
+    if not timeline.can_be_cut:
+        config, holdout = _at_random(store, head, config)
+        return config, Holdout("random", holdout.folds, timeline)
+    fraction = _fraction(config, "latest", store.rows)
+    cut = timeline.cut(fraction)
+    holdout = Holdout("latest", timeline.folds(store.column(column), cut), timeline, cut)
+    return config.replace(validation_fraction=fraction), holdout
 
 
-def _with_fraction(config: Any, split: str, rows: int) -> Any:
+def _by_groups(store: ColumnStore, column: str, config: Config) -> tuple[Config, Holdout]:
+    fraction = _fraction(config, "groups", store.rows)
+    folds = splits.by_groups(store.column(column), fraction, resolved(config.members), config.seed)
+    # A first fit needs rows that no member holds out, to find its crosses and priors in.
+    lacks_training_rows = not config.init_from and not (folds == TRAIN_ONLY).any()
+    if folds.min() == folds.max() or lacks_training_rows:
+        raise ValueError(
+            f"{column!r} has too few groups to hold some out. Pass --eval, or split by another."
+        )
+    return config.replace(validation_fraction=fraction), Holdout("groups", folds)
+
+
+def _fraction(config: Config, split: Split, rows: int) -> float:
+    """Returns the share of the rows to hold out."""
+    members = resolved(config.members)
     is_retrain = config.init_from is not None
-    usual = _defaults.validation_fraction(split, rows, config.members, is_retrain)
-    fraction = config.validation_fraction or usual
-    if split != "latest" and config.members > 1 and not is_retrain:
-        fraction = min(fraction, _MOST_JUDGING / config.members)
-    return config.replace(validation_fraction=fraction)
+    fraction = config.validation_fraction
+    if fraction is None:
+        fraction = _defaults.validation_fraction(split, rows, members, is_retrain)
+    if split != "latest" and members > 1 and not is_retrain:
+        fraction = min(fraction, _MAX_HELD_BY_MEMBERS / members)
+    return fraction
 
 
-def _has_both_classes(spool: Spool, label: Label, holdout: Holdout) -> bool:
-    """On each side of the cut."""
-    if holdout.kind != "latest" or not isinstance(label, Binary):
+def _has_both_classes_on_each_side(store: ColumnStore, head: Head, holdout: Holdout) -> bool:
+    if holdout.kind != "latest" or not isinstance(head, BinaryHead):
         return True
-    found = set()
-    for rows, cells in spool.column(label.column):
-        found |= set(np.unique(2 * label.encode(cells) + (holdout.folds[rows] == HELD)))
-    return len(found) == 4
+    earlier_classes: set[float] = set()
+    later_classes: set[float] = set()
+    for rows, chunk in store.chunks([head.column]):
+        labels = head.encode(chunk[head.column])
+        is_later = holdout.folds[rows] == VALIDATE_ONLY
+        earlier_classes.update(np.unique(labels[~is_later]))
+        later_classes.update(np.unique(labels[is_later]))
+    return len(earlier_classes) == len(later_classes) == 2

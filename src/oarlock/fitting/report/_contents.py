@@ -1,86 +1,157 @@
-"""All that a folder has for its page. A part that cannot be read is left out, with a note."""
+"""Gathers all that a folder has for its page. A part that cannot be read is left out."""
 
 import contextlib
+import functools
 import json
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from oarlock import profiler
 from oarlock._base import remote
 from oarlock._base.checks import describe_error
-from oarlock.fitting._run import RunFolder
-from oarlock.fitting.ingest._inference import described
-from oarlock.fitting.report import _history
-from oarlock.fitting.report._findings import FINDINGS, Column, Findings
+from oarlock._base.types import JsonObject
+from oarlock.fitting.ingest import describe_columns
+from oarlock.fitting.report import _logs
+from oarlock.fitting.report._findings import FINDINGS_FILE, ColumnFindings, Findings
+from oarlock.fitting.run_folder import RunFolder
+from oarlock.models.heads import HEADS, Head
 from oarlock.profiler import sessions
 from oarlock.storage.checkpoints import Checkpoint
-from oarlock.tracer.session import _LINES
+from oarlock.tracer.session import TRACE_FILE
 from oarlock.training.folder import LOCK, METRICS
 
-_T = TypeVar("_T")
 #: A trace's last step is looked for in this much of the end of its file.
-_TAIL_BYTES = 2**23
+_TRACE_TAIL_BYTES = 2**23
+
+_T = TypeVar("_T")
+
+
+class TracedStep(NamedTuple):
+    step: int
+    #: By tensor and by the name of the statistic.
+    statistics: dict[str, JsonObject]
 
 
 class Contents:
-    """It reads no weights and starts no device, so it is safe beside a job that still runs."""
+    """The parts of a folder. Each is None if it is absent or cannot be read.
+
+    No weights are read and no device is started, so this is safe beside a job that still runs.
+
+    Attributes:
+        location: Where the folder is.
+        names: What it holds.
+        problems: Why each unreadable part was left out.
+        is_ready_model: Whether it is a run of `oarlock train`, and not just a trainer's folder.
+        config: The run's settings.
+        is_version_2: Whether its format is the one that does not say when a run has finished.
+        outcome: How it has ended.
+        findings: What was measured of its model.
+        columns: How it uses each column.
+        records: The logged metrics by split, which may be empty.
+        starts: Each start of training.
+        checkpoint: The latest that is whole.
+        profile: The latest capture.
+        trace: The last traced step.
+        heat_map: The tracer's picture, as SVG.
+
+    Raises:
+        ValueError: If the folder is no run's and no trainer's.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self.location, self.names = folder, folder.location, folder.names()
-        self.notes: list[str] = []
+        self._folder = folder
+        self.location = folder.location
+        self.names = folder.names()
+        self.problems: list[str] = []
+        self.is_ready_model = folder.has_run()
         steps = folder.checkpoints.steps()
-        if not (steps or LOCK in self.names or folder.has_run()):
+        if not (steps or LOCK in self.names or self.is_ready_model):
             raise ValueError(
                 f"{folder.location} is no run folder. Name the --out of `oarlock train`, or the "
                 "folder of a Trainer."
             )
-        self.is_ready_model = folder.has_run()
-        self.config = self._part(self.is_ready_model, folder.config)
-        self.outcome = self._part(folder.is_finished(), folder.outcome)
-        #: Whether the run's format says when it has finished.
-        self.has_outcomes = self.config is not None and folder.version() >= 3
-        self.findings = self._part(FINDINGS in self.names, lambda: Findings.of(folder))
-        self.columns = (
-            self.findings.columns if self.findings else self._part(self.config, self._columns)
-        )
-        self.records = self._part(METRICS in self.names, lambda: _history.records_of(folder)) or {}
-        self.starts = self._part(True, lambda: _history.starts_of(folder, self.names))
-        found = (self._part(True, Checkpoint, folder.checkpoints.at(n)) for n in reversed(steps))
-        #: The latest that is whole.
-        self.checkpoint = next(filter(None, found), None)
-        self.profile = self._part("plugins" in self.names, self._profile)
+        self.config = self._try(folder.config) if self.is_ready_model else None
+        self.is_version_2 = self.config is not None and folder.is_version_2()
+        self.outcome = self._try(folder.outcome) if folder.is_finished() else None
+        has_findings = FINDINGS_FILE in self.names
+        self.findings = self._try(lambda: Findings.read(folder)) if has_findings else None
+        self.columns = self._try(self._read_columns)
+        self.records = self._try(self._read_records) or {}
+        self.starts = self._try(lambda: _logs.read_starts(folder, self.names))
+        self.checkpoint = self._latest_checkpoint(steps)
+        self.profile = self._try(self._read_profile)
+
         traced = remote.names(remote.join(self.location, "trace"))
-        self.trace = self._part(_LINES in traced, self._last_trace)
-        self.heat_map = self._part("heat_map.svg" in traced, folder.read, "trace/heat_map.svg")
+        self.trace = self._try(self._read_last_trace) if TRACE_FILE in traced else None
+        has_heat_map = "heat_map.svg" in traced
+        self.heat_map = (
+            self._try(lambda: folder.read("trace/heat_map.svg")) if has_heat_map else None
+        )
 
     @property
-    def progress(self) -> dict[str, Any]:
-        return self.checkpoint.notes["progress"] if self.checkpoint else {}
+    def progress(self) -> JsonObject:
+        """The trainer's counters and best validation at the latest checkpoint, or nothing."""
+        return {} if self.checkpoint is None else self.checkpoint.notes["progress"]
 
-    def _part(self, is_there: object, read: Callable[..., _T], *arguments: Any) -> _T | None:
+    @property
+    def head_class(self) -> type[Head] | None:
+        return None if self.config is None or self.config.task is None else HEADS[self.config.task]
+
+    @property
+    def kept_figures(self) -> JsonObject:
+        """The validation of the kept model, or the best one so far, or nothing."""
+        if self.outcome is not None:
+            return self.outcome.result
+        return self.progress.get("best") or {}
+
+    def _try(self, read: Callable[[], _T]) -> _T | None:
         try:
-            return read(*arguments) if is_there else None
+            return read()
         except (OSError, ValueError) as error:
-            self.notes.append(describe_error(error))
+            self.problems.append(describe_error(error))
             return None
 
-    def _columns(self) -> list[Column]:
-        assert self.config is not None
-        schema, uses = self._folder.schema(), self.config.columns
-        used = [Column(d.column, d.use, d.detail) for d in described(schema, schema, uses)]
-        return used + [Column(name, use, "") for name, use in uses.items() if use == "ignore"]
+    def _read_columns(self) -> list[ColumnFindings] | None:
+        if self.findings is not None:
+            return self.findings.columns
+        if self.config is None:
+            return None
+        schema = self._folder.schema()
+        uses = self.config.columns
+        used = [
+            ColumnFindings(d.column, d.use, d.detail)
+            for d in describe_columns(schema, schema, uses)
+        ]
+        return used + [
+            ColumnFindings(name, use, "") for name, use in uses.items() if use == "ignore"
+        ]
 
-    def _profile(self) -> profiler.Profile | None:
-        return profiler.read(self.location) if sessions.sessions(self.location) else None
+    def _read_records(self) -> dict[str, list[_logs.Record]]:
+        return _logs.read_records(self._folder) if METRICS in self.names else {}
 
-    def _last_trace(self) -> tuple[int, dict[str, dict[str, Any]]]:
-        """Its step, and its statistics by tensor."""
-        path = str(remote.join(self.location, "trace", _LINES))
+    def _latest_checkpoint(self, steps: list[int]) -> Checkpoint | None:
+        for step in reversed(steps):
+            checkpoint = self._try(functools.partial(Checkpoint, self._folder.checkpoints.at(step)))
+            if checkpoint is not None:
+                return checkpoint
+        return None
+
+    def _read_profile(self) -> profiler.Profile | None:
+        if "plugins" in self.names and sessions.sessions(self.location):
+            return profiler.read(self.location)
+        return None
+
+    def _read_last_trace(self) -> TracedStep:
+        path = str(remote.join(self.location, "trace", TRACE_FILE))
         with sessions.open_file(path) as file:
-            file.seek(max(0, file.seek(0, 2) - _TAIL_BYTES))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _TRACE_TAIL_BYTES))
             lines = file.read().splitlines()
         for line in reversed(lines):
+            # The first and the last line may be cut off.
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                trace = json.loads(line)
-                return int(trace["step"]), {k: dict(v) for k, v in trace["stats"].items()}
-        raise ValueError(f"{path} has no whole step in its last {_TAIL_BYTES >> 20} MiB.")
+                traced = json.loads(line)
+                statistics = {tensor: dict(values) for tensor, values in traced["stats"].items()}
+                return TracedStep(int(traced["step"]), statistics)
+        raise ValueError(f"{path} has no whole step in its last {_TRACE_TAIL_BYTES >> 20} MiB.")

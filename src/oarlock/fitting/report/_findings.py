@@ -1,4 +1,4 @@
-"""What the page needs of the data and of the job. The run folder keeps it as report.json."""
+"""What a page needs to know of the data and of the model. A run keeps it as report.json."""
 
 import json
 from dataclasses import dataclass
@@ -10,20 +10,22 @@ from oarlock._base.checks import check_format_version
 from oarlock._base.remote import join
 from oarlock.training.folder import Folder
 
-FORMAT_VERSION = 1
-FINDINGS = "report.json"
+FINDINGS_FILE = "report.json"
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Shares of the rows. None is for what the encoded rows do not tell."""
+    """The shares of the rows whose value is missing or unknown. None is for "cannot be told"."""
 
     missing: float | None = None
     unknown: float | None = None
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnFindings:
+    """How one column is used, and its rates in the training and the validation rows."""
+
     name: str
     use: str
     detail: str
@@ -33,9 +35,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Roc:
-    """Of one class against all others."""
+    """The ROC curve of one class against all others."""
 
     name: str
+    #: The share of the rows that have the class.
     share: float
     auc: float
     #: The rates of false and of true positives.
@@ -43,37 +46,44 @@ class Roc:
 
 
 @dataclass(frozen=True)
-class Bin:
+class CalibrationBin:
+    """The means of some rows with similar predictions."""
+
     predicted: float
     actual: float
     rows: int
 
 
 class Findings(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
-    format_version: int = FORMAT_VERSION
-    #: Of the model that was measured.
+    """All that was measured of a run's best model."""
+
+    format_version: int = _FORMAT_VERSION
+    #: The step of the model that was measured.
     step: int
     training_rows: int
     validation_rows: int
-    #: Whether each validation row is judged by the one member that did not train on it.
+    #: Whether each validation row is scored by the one member that did not train on it.
     overlap: bool
-    #: How many validation rows the curves are from, and how many each column's importance is.
+    #: How many validation rows the ROC curves and the calibration are from.
     sampled_rows: int
+    #: How many each column's importance is from.
     shuffled_rows: int
     rocs: list[Roc]
-    calibration: list[Bin]
-    columns: list[Column]
-    #: By column and metric, how much that changes when the column is shuffled.
+    calibration: list[CalibrationBin]
+    columns: list[ColumnFindings]
+    #: By column and metric, how much the metric changes when the column is shuffled.
     importance: dict[str, dict[str, float]]
+    #: A phrase for the devices that trained it.
     devices: str
+    #: By table, how it was placed on those.
     shardings: dict[str, str]
 
     @classmethod
-    def of(cls, folder: Folder) -> Self:
-        path = join(folder.location, FINDINGS)
+    def read(cls, folder: Folder) -> Self:
+        path = join(folder.location, FINDINGS_FILE)
         try:
-            values = json.loads(folder.read(FINDINGS))
-            check_format_version(path, values["format_version"], FORMAT_VERSION)
+            values = json.loads(folder.read(FINDINGS_FILE))
+            check_format_version(path, values["format_version"], _FORMAT_VERSION)
             return cls.model_validate(values)
         except (json.JSONDecodeError, UnicodeError, pydantic.ValidationError, KeyError, TypeError):
             raise ValueError(

@@ -1,120 +1,152 @@
 """Measures a trained model on samples of its rows, with the program that validation compiled."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from oarlock.data._piles import Piles
+from oarlock._base.types import HostArray
+from oarlock.data.cells import Floats
+from oarlock.data.record_store import Records, RecordStore
+from oarlock.data.shuffling import ceil_div
 from oarlock.embedding.kernels import describe
-from oarlock.fitting._job import Job
-from oarlock.fitting._ranker import Ranker
-from oarlock.fitting.report import _curves
-from oarlock.fitting.report._columns import Columns, Records
-from oarlock.fitting.report._findings import Column, Findings
+from oarlock.fitting._ranker import Ranker, as_batch
+from oarlock.fitting.ingest import LABEL, WEIGHT
+from oarlock.fitting.job import Job
+from oarlock.fitting.report import _quality
+from oarlock.fitting.report._encoded_columns import EncodedColumns
+from oarlock.fitting.report._findings import ColumnFindings, Findings
+from oarlock.models.heads import Head
 from oarlock.runtime import heartbeat
-from oarlock.runtime.batching import LARGEST
-from oarlock.serving._measures import CONSTANT, Measures
 from oarlock.training import Trainer
 
-_SAMPLE_ROWS, _SAMPLE_BYTES = 2**16, 2**25
-#: Over all columns, it shuffles this share of the rows that the steps took, within these bounds.
-_SHUFFLED_SHARE, _SHUFFLED_ROWS = 0.02, (2**16, 2**20)
-_FEWEST_ROWS_OF_A_COLUMN = 256
+_MAX_SAMPLE_ROWS = 2**16
+_MAX_SAMPLE_BYTES = 2**25
+#: For all columns' importance together, it scores this share of the rows that training took, but
+#: keeps within these bounds.
+_SHUFFLED_SHARE = 0.02
+_SHUFFLED_ROWS_BOUNDS = 2**16, 2**20
+_MIN_SHUFFLED_ROWS_PER_COLUMN = 256
 
 
-def measure(job: Job, ranker: Ranker, trainer: Trainer, step: int) -> Findings:
-    """Of the trainer's state, which is that of `step`. All processes call this together."""
-    examples, label, columns = job.first.examples, ranker.schema.label, Columns(ranker.schema)
-    # Training rows are dealt into their piles at random, so one pile is a fair sample.
-    training = _sample(examples.training, [0])
-    sample = _sample(examples.validation, range(len(examples.validation.sizes)))
+def measure(job: Job, ranker: Ranker, trainer: Trainer) -> Findings:
+    """Measures the model that the trainer holds. All processes call this together."""
+    examples = job.first.examples
+    head = ranker.schema.head
+    columns = EncodedColumns(ranker.schema)
+    # Training rows go to their partitions at random, so one partition is a fair sample.
+    training = sample_rows(examples.training, [0])
+    sample = sample_rows(examples.validation, range(len(examples.validation.partition_sizes)))
     scorer = _Scorer(ranker, trainer, examples.validation)
-    outputs = np.concatenate([*scorer.outputs([sample])])
-    scored = outputs, sample["label"], sample["weight"].astype(float)
+    outputs = np.concatenate(list(scorer.outputs([sample])))
+    weights = sample[WEIGHT].astype(float)
 
-    budget = np.clip(_SHUFFLED_SHARE * step * ranker.config.batch_size, *_SHUFFLED_ROWS)
-    few = sample[: max(_FEWEST_ROWS_OF_A_COLUMN, int(budget) // len(columns.names))]
-
-    def metrics(outputs: Any) -> dict[str, float]:
-        (measures := Measures(label)).update(outputs, few["label"], few["weight"])
-        own = {k: v for k, v in measures.result().items() if not k.startswith(CONSTANT)}
-        return {name: value for name, value in own.items() if value is not None}
-
-    before, others = metrics(outputs[: len(few)]), np.roll(few, 1)
-    shuffled = scorer.outputs(columns.swapped(name, few, others) for name in columns.names)
-    after = map(metrics, _cut(shuffled, len(few)))
-    importance = {
-        name: {metric: own[metric] - before[metric] for metric in before.keys() & own.keys()}
-        for name, own in zip(columns.names, after, strict=True)
-    }
-    # A resumed run lists a declared feature by its columns, and not under their joint name.
-    decisions = {decision.column: decision for decision in job.decisions}
-    embedding = trainer.embedding
+    budget = _SHUFFLED_SHARE * trainer.step * ranker.settings.batch_size
+    rows_per_column = int(np.clip(budget, *_SHUFFLED_ROWS_BOUNDS)) // len(columns.names)
+    shuffled = sample[: max(_MIN_SHUFFLED_ROWS_PER_COLUMN, rows_per_column)]
     return Findings(
-        step=step,
+        step=trainer.step,
         training_rows=examples.training.rows,
         validation_rows=examples.validation.rows,
         overlap=examples.overlap,
         sampled_rows=len(sample),
-        shuffled_rows=len(few),
-        rocs=_curves.rocs(label, *scored),
-        calibration=_curves.calibration(label, *scored),
-        columns=[
-            Column(
-                name,
-                decisions[name].use if name in decisions else "declared",
-                decisions[name].detail if name in decisions else "",
-                columns.rates(name, training, are_counted=True),
-                columns.rates(name, sample, are_counted=examples.overlap),
-            )
-            for name in dict.fromkeys([*decisions, *columns.names])
-        ],
-        importance={name: dict(sorted(own.items())) for name, own in importance.items()},
-        devices=_devices(trainer.mesh),
-        shardings=embedding.shardings if embedding else {},
+        shuffled_rows=len(shuffled),
+        rocs=_quality.roc_curves(head, outputs, sample[LABEL], weights),
+        calibration=_quality.calibration(head, outputs, sample[LABEL], weights),
+        columns=_describe_columns(job, columns, training, sample),
+        importance=_importance(head, columns, scorer, shuffled, outputs[: len(shuffled)]),
+        devices=_describe_devices(trainer.mesh),
+        shardings={} if trainer.embedding is None else trainer.embedding.shardings,
     )
 
 
-class _Scorer:
-    def __init__(self, ranker: Ranker, trainer: Trainer, validation: Piles) -> None:
-        self._trainer, self._batches = trainer, ranker.batches(validation, LARGEST)
-        # That of the first batch. Any other would be compiled anew.
-        self._size = -(-validation.rows // len(self._batches))
+def sample_rows(store: RecordStore, partitions: Sequence[int]) -> Records:
+    """Returns rows that have a weight, from all over these partitions and in a random order."""
+    rng = np.random.default_rng(0)
+    total_rows = sum(store.partition_sizes[partition] for partition in partitions)
+    parts = []
+    for partition in partitions:
+        records = store.read(partition)
+        max_rows = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_BYTES // records.itemsize)
+        count = ceil_div(max_rows * len(records), total_rows)
+        parts.append(records[rng.permutation(np.flatnonzero(records[WEIGHT]))[:count]])
+        heartbeat.advanced()
+    joined = np.concatenate(parts)
+    return joined[rng.permutation(len(joined))[:max_rows]]
 
-    def outputs(self, parts: Iterable[Records]) -> Iterator[Any]:
-        """For all rows in order, a batch at a time."""
-        batches = (self._batches._finish(own, 0) for own in _cut(parts, self._size))
-        for outputs, *_ in self._trainer.outputs(batches, batch_size=self._size):
+
+class _Scorer:
+    """Gets the trainer's outputs for any rows, in batches of the size that validation had."""
+
+    def __init__(self, ranker: Ranker, trainer: Trainer, validation: RecordStore) -> None:
+        self._trainer = trainer
+        # Any other size would be compiled anew.
+        self._batch_size = ceil_div(validation.rows, len(ranker.validation_batches(validation)))
+
+    def outputs(self, parts: Iterable[Records]) -> Iterator[Floats]:
+        """Yields the outputs for all rows in order, a batch at a time."""
+        batches = map(as_batch, _regroup(parts, self._batch_size))
+        for outputs, *_ in self._trainer.outputs(batches, batch_size=self._batch_size):
             yield outputs
 
 
-def _sample(piles: Piles, numbers: Iterable[int]) -> Records:
-    """Rows that have a weight, from all over these piles and in a random order."""
-    rng, numbers, parts = np.random.default_rng(0), list(numbers), []
-    for records in map(piles.read, numbers):
-        most = min(_SAMPLE_ROWS, _SAMPLE_BYTES // records.itemsize)
-        count = -(-most * len(records) // int(piles.sizes[numbers].sum()))
-        parts.append(records[rng.permutation(np.flatnonzero(records["weight"]))[:count]])
-        heartbeat.advanced()
-    joined = np.concatenate(parts)
-    return joined[rng.permutation(len(joined))[:most]]
+def _importance(
+    head: Head, columns: EncodedColumns, scorer: _Scorer, records: Records, outputs: Floats
+) -> dict[str, dict[str, float]]:
+    """Returns each column's permutation importance, given the outputs for the rows as they are."""
+
+    def metrics(outputs: Floats) -> dict[str, float]:
+        accumulator = head.new_metrics()
+        accumulator.update(*head.metric_inputs(outputs, records[LABEL]), records[WEIGHT])
+        return {name: value for name, value in accumulator.result().items() if value is not None}
+
+    before = metrics(outputs)
+    # The rows are in a random order, so taking each one's value from its neighbour is a shuffle.
+    neighbours = np.roll(records, 1)
+    variants = (columns.swapped(name, records, neighbours) for name in columns.names)
+    importance = {}
+    outputs_by_column = _regroup(scorer.outputs(variants), len(records))
+    for name, shuffled_outputs in zip(columns.names, outputs_by_column, strict=True):
+        after = metrics(shuffled_outputs)
+        shared = sorted(before.keys() & after.keys())
+        importance[name] = {metric: after[metric] - before[metric] for metric in shared}
+    return importance
 
 
-def _cut(parts: Iterable[Any], size: int) -> Iterator[Any]:
-    """The same rows in arrays of `size`, but for the last."""
-    rest = None
+def _describe_columns(
+    job: Job, columns: EncodedColumns, training: Records, validation: Records
+) -> list[ColumnFindings]:
+    decisions = {decision.column: decision for decision in job.decisions}
+    found = []
+    for name in dict.fromkeys([*decisions, *columns.names]):
+        # A resumed run lists a declared feature by its columns, and not under their joint name.
+        decision = decisions.get(name)
+        found.append(
+            ColumnFindings(
+                name,
+                use="declared" if decision is None else decision.use,
+                detail="" if decision is None else decision.detail,
+                training=columns.rates(name, training, were_counted=True),
+                validation=columns.rates(name, validation, job.first.examples.overlap),
+            )
+        )
+    return found
+
+
+def _regroup(parts: Iterable[HostArray], size: int) -> Iterator[HostArray]:
+    """Yields the same rows in arrays of `size`, but for the last."""
+    pending = None
     for part in parts:
-        rest = part if rest is None else np.concatenate([rest, part])
-        while len(rest) >= size:
-            yield rest[:size]
-            rest = rest[size:]
-    if rest is not None and len(rest):
-        yield rest
+        pending = part if pending is None else np.concatenate([pending, part])
+        while len(pending) >= size:
+            yield pending[:size]
+            pending = pending[size:]
+    if pending is not None and len(pending):
+        yield pending
 
 
-def _devices(mesh: jax.sharding.Mesh) -> str:
-    first, count = mesh.devices.flat[0], jax.process_count()
-    processes = f" in {count} processes" * (count > 1)
-    return f"{mesh.size} x {first.device_kind}{processes}, {describe(first.platform)[0]} kernels"
+def _describe_devices(mesh: jax.sharding.Mesh) -> str:
+    device = mesh.devices.flat[0]
+    kernels, _ = describe(device.platform)
+    processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    return f"{mesh.size} x {device.device_kind}{processes}, {kernels} kernels"

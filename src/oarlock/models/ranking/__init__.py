@@ -1,1 +1,5 @@
-"""The ready ranking models."""
+"""The ready ranking models.
+
+`families` lists them, `network` is their dense part, `architecture` has the settings that shape
+their weights, and `model` is a trained one that predicts.
+"""

@@ -1,1 +1,55 @@
-"""The fitted encoders that are stored with a model."""
+"""The fitted encoders that turn raw rows into a ready model's inputs. They are stored with it.
+
+A column gives one or more *features*. A categorical feature gives ids in a table, and a numeric
+feature gives a position on a piecewise-linear function that the model learns. A *cross* gives an
+id for a combination of features. `Schema` holds them all, with the head.
+"""
+
+from oarlock.models.schema._audit import ValueAudit
+from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
+from oarlock.models.schema._constants import ModelConstants
+from oarlock.models.schema._crosses import Cross, Factor
+from oarlock.models.schema._declaration import Declaration
+from oarlock.models.schema._declared import DeclaredFeature
+from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
+from oarlock.models.schema._schema import (
+    CATEGORICAL,
+    CROSSES,
+    ITEM_WEIGHTS,
+    POSITIONS,
+    Encoded,
+    IdFeature,
+    PositionFeature,
+    Schema,
+)
+from oarlock.models.schema._storage import (
+    FORMAT_VERSION,
+    refuse_version_1,
+    schema_from_json,
+    schema_to_json,
+)
+
+__all__ = [
+    "CATEGORICAL",
+    "CROSSES",
+    "FORMAT_VERSION",
+    "ITEM_WEIGHTS",
+    "POSITIONS",
+    "UNKNOWN_ID",
+    "CategoricalFeature",
+    "Cross",
+    "Declaration",
+    "DeclaredFeature",
+    "Encoded",
+    "Factor",
+    "FrequencyFeature",
+    "IdFeature",
+    "ModelConstants",
+    "NumericFeature",
+    "PositionFeature",
+    "Schema",
+    "ValueAudit",
+    "refuse_version_1",
+    "schema_from_json",
+    "schema_to_json",
+]

@@ -1,63 +1,76 @@
-"""Combinations of fields that the data showed to matter, each with a learned effect of its own."""
+"""Feature crosses: combinations of features, each with a learned effect of its own."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.models.schema._views import UNKNOWN
+from oarlock.data.cells import Integers
+from oarlock.models.schema._categorical import UNKNOWN_ID
 
+# Stored keys were hashed with these two, so they belong to the format and cannot change.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-#: Keys are stored as text, so they are no longer than it takes to keep them apart.
+#: Keys are stored as text, so they have only the 40 bits that it takes to keep them apart.
 _KEY_SHIFT = np.uint64(64 - 40)
-#: Where effects are spread this far, even a combination's single row tells something.
-_WIDE = 0.25
+#: If effects have this standard deviation, even a combination's single row tells something.
+_LARGE_EFFECT = 0.25
 
-#: The number of a view, or of a curve counting on from the views; and how many of its steps merge.
-Factor = tuple[int, int]
+
+class Factor(NamedTuple):
+    """One of the features in a cross."""
+
+    #: The feature's number in its schema.
+    feature: int
+    #: How many of its neighbouring levels count as one.
+    coarseness: int
 
 
 @dataclass(frozen=True)
 class Cross:
-    """A row for each combination that occurred often enough, and one for all others."""
+    """Gives an id to each combination that occurred often enough, and `UNKNOWN_ID` to all others.
+
+    The methods take the `levels` of all features, as `Schema.discretize` gives them.
+
+    Attributes:
+        factors: The features that it combines.
+        keys: The hashes of the combinations that have the ids from 1 on.
+    """
 
     factors: list[Factor]
-    #: Of the combinations that have a row, in the order of the rows.
     keys: list[int]
 
     @staticmethod
-    def fit(factors: Sequence[Factor], fields: Sequence[Any], spread: float) -> "Cross":
-        keys, counts = np.unique(_keys(factors, fields), return_counts=True)
-        return Cross(list(factors), keys[counts >= (1 if spread >= _WIDE else 2)].tolist())
+    def fit(factors: Sequence[Factor], levels: Sequence[Integers], prior_std: float) -> "Cross":
+        """Collects the combinations of some rows. `prior_std` is the size of their effects."""
+        keys, counts = np.unique(Cross(list(factors), []).hash(levels), return_counts=True)
+        min_count = 1 if prior_std >= _LARGE_EFFECT else 2
+        return Cross(list(factors), keys[counts >= min_count].tolist())
 
     @property
-    def rows(self) -> int:
+    def num_ids(self) -> int:
         return 1 + len(self.keys)
 
-    def encode(self, fields: Sequence[Any]) -> NDArray[np.intp]:
-        return self.rows_of(self.keys_of(fields))
+    def encode(self, levels: Sequence[Integers]) -> NDArray[np.intp]:
+        return self.ids_of(self.hash(levels))
 
-    def keys_of(self, fields: Sequence[Any]) -> NDArray[np.uint64]:
-        return _keys(self.factors, fields)
+    def hash(self, levels: Sequence[Integers]) -> NDArray[np.uint64]:
+        """Returns the key of each row's combination."""
+        keys = np.ones(1, np.uint64)
+        for feature, coarseness in self.factors:
+            keys = (keys + (levels[feature] // coarseness).astype(np.uint64)) * _MULTIPLIER
+        return keys >> _KEY_SHIFT
 
-    def rows_of(self, keys: NDArray[np.uint64]) -> NDArray[np.intp]:
-        rising, rows = self._sorted
-        places = np.searchsorted(rising, keys)
-        return np.where(rising[places] == keys, rows[places], UNKNOWN)
+    def ids_of(self, keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+        sorted_keys, ids = self._sorted_keys_and_ids
+        positions = np.searchsorted(sorted_keys, keys)
+        return np.where(sorted_keys[positions] == keys, ids[positions], UNKNOWN_ID)
 
     @functools.cached_property
-    def _sorted(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
-        """The keys and their rows, and last a key above all others."""
+    def _sorted_keys_and_ids(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+        # A last key above all others keeps every search within the array.
         keys = np.array([*self.keys, 2**64 - 1], np.uint64)
         order = np.argsort(keys)
         return keys[order], order + 1
-
-
-def _keys(factors: Sequence[Factor], fields: Sequence[Any]) -> NDArray[np.uint64]:
-    keys: Any = np.uint64(1)
-    for field, merged in factors:
-        keys = (keys + (fields[field] // merged).astype(np.uint64)) * _MULTIPLIER
-    return keys >> _KEY_SHIFT

@@ -1,0 +1,37 @@
+"""Shows a model's figures as text, at the end of `oarlock train` and for `oarlock evaluate`."""
+
+from collections.abc import Mapping
+
+_CLASS_METRIC_TITLES = {
+    "auc": "AUC",
+    "group_auc": "AUC by group",
+    "log_loss": "log-loss",
+    "accuracy": "accuracy",
+}
+
+
+def summary_lines(result: Mapping[str, object]) -> list[str]:
+    """Returns a line for the model, and one for each predictor that it stands beside.
+
+    `result` is what the command prints with --json.
+    """
+    lines = [f"{_format_metrics(result, '')} ({result['rows']:,} rows)"]
+    of_previous = _format_metrics(result, "previous_")
+    if of_previous and result.get("kept") != "previous":
+        lines.append(f"{of_previous} for the previous model")
+    of_constant = _format_metrics(result, "constant_")
+    if of_constant:
+        lines.append(f"{of_constant} for a constant")
+    if "recent_runs" in result:
+        of_recent = _format_metrics(result, "recent_")
+        lines.append(f"{of_recent} on later rows, as the median of {result['recent_runs']} runs")
+    return lines
+
+
+def _format_metrics(result: Mapping[str, object], prefix: str) -> str:
+    """Formats the metrics whose names have this prefix. It is empty if there are none."""
+    values = {title: result.get(prefix + name) for name, title in _CLASS_METRIC_TITLES.items()}
+    shown = [f"{title} {value:.4f}" for title, value in values.items() if value is not None]
+    if not shown and prefix + "rmse" in result:
+        return f"RMSE {result[prefix + 'rmse']:.5g}"
+    return ", ".join(shown)

@@ -1,0 +1,93 @@
+"""Keeps parsed rows on disk by column, so that files are parsed once however often they are read.
+
+Each column of each chunk is one Arrow IPC stream in a scratch file, so it can be read alone.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from oarlock.data.cells import Cells, Chunk, count_rows, in_parallel
+from oarlock.data.scratch import Extent, ScratchFile
+
+#: A sample has at most this many rows and cells, so that it is quick to work on in memory.
+_MAX_SAMPLE_ROWS = 400_000
+_MAX_SAMPLE_CELLS = 2**23
+
+
+class _StoredChunk(NamedTuple):
+    rows: slice
+    extents: dict[str, Extent]
+
+
+class ColumnStore:
+    """Writes all `chunks` to `file`, and reads any of their columns back.
+
+    Attributes:
+        rows: How many rows there are.
+    """
+
+    def __init__(self, chunks: Iterable[Chunk], file: ScratchFile) -> None:
+        self._file = file
+        self._chunks: list[_StoredChunk] = []
+        self.rows = 0
+        for chunk in chunks:
+            extents = {name: file.append(_serialize(cells)) for name, cells in chunk.items()}
+            end = self.rows + count_rows(chunk)
+            self._chunks.append(_StoredChunk(slice(self.rows, end), extents))
+            self.rows = end
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._chunks[0].extents)
+
+    def chunks(self, names: Sequence[str]) -> Iterator[tuple[slice, Chunk]]:
+        """Yields the named columns a chunk at a time, each with its range of row numbers."""
+        for rows, extents in self._chunks:
+            yield rows, {name: _deserialize(self._file.read(extents[name])) for name in names}
+
+    def column(self, name: str) -> Iterator[Cells]:
+        """Yields one column a chunk at a time."""
+        return (chunk[name] for _, chunk in self.chunks([name]))
+
+    def draw_rows(self, seed: int, num_columns: int | None = None) -> NDArray[np.int64]:
+        """Returns sorted random row numbers for a sample of all columns, or of `num_columns`."""
+        if num_columns is None:
+            num_columns = len(self.columns)
+        size = min(self.rows, _MAX_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // num_columns)
+        return np.sort(np.random.default_rng([seed, 1]).choice(self.rows, size, replace=False))
+
+    def take(self, names: Sequence[str], row_numbers: NDArray[np.int64]) -> Chunk:
+        """Gathers the rows with these sorted numbers into one chunk."""
+
+        def take_column(name: str) -> Cells:
+            parts = []
+            for rows, chunk in self.chunks([name]):
+                first, last = np.searchsorted(row_numbers, [rows.start, rows.stop])
+                parts.append(chunk[name][row_numbers[first:last] - rows.start].by_row())
+            return Cells.from_arrow(pa.chunked_array(parts))
+
+        return dict(zip(names, in_parallel(take_column, names), strict=True))
+
+
+def _serialize(cells: Cells) -> pa.Buffer:
+    codes = pa.array(cells.codes.astype(np.min_scalar_type(len(cells.values))))
+    # The two arrays differ in length, so each is the one list in a batch of one row.
+    batch = pa.record_batch(
+        {
+            "values": pa.ListArray.from_arrays([0, len(cells.values)], cells.array),
+            "codes": pa.ListArray.from_arrays([0, len(codes)], codes),
+        }
+    )
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return sink.getvalue()
+
+
+def _deserialize(data: bytes) -> Cells:
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    return Cells(batch["values"].flatten(), batch["codes"].flatten().to_numpy())

@@ -1,0 +1,60 @@
+"""Reads a table in memory through the same interface as a file."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+
+from oarlock.data import in_memory
+from oarlock.data.cells import ArrowColumn
+from oarlock.data.sources._source import Block, Source, is_string_type
+from oarlock.data.spelling import is_readable
+
+
+class FrameSource(Source):
+    """An Arrow, pandas or Polars table, a dict of columns, or a list of rows."""
+
+    def __init__(self, name: str, table: in_memory.TableLike) -> None:
+        super().__init__(name)
+        if in_memory.is_list_of_rows(table):
+            keys = dict.fromkeys(itertools.chain.from_iterable(table))
+            table = {key: [row.get(key) for row in table] for key in keys}
+        if not in_memory.has_columns(table):
+            raise TypeError(f"Expected a table or a file's name, got {type(table).__name__}.")
+        self._table = table
+        self._keys = in_memory.column_keys(table)
+        self._set_header([str(key) for key in self._keys])
+        lengths = {len(table[key]) for key in self._keys}
+        if len(lengths) > 1:
+            raise ValueError(f"The columns of {name} differ in length: {sorted(lengths)}.")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.columns).encode())
+        for key in self._keys:
+            for value in self._table[key]:
+                digest.update(repr(value).encode())
+        return digest.hexdigest()
+
+    def holds_text(self, name: str) -> bool:
+        key = self._keys[self._position(name)]
+        return is_string_type(in_memory.as_array(str(key), self._table[key]).type)
+
+    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+        return self._blocks(in_memory.as_lossless_array, positions, max_rows)
+
+    def _read_stored(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+        return self._blocks(in_memory.as_array, positions, max_rows)
+
+    def _blocks(
+        self,
+        to_arrow: Callable[[str, in_memory.ColumnLike], ArrowColumn],
+        positions: list[int],
+        max_rows: int,
+    ) -> Iterator[Block]:
+        keys = [self._keys[position] for position in positions]
+        arrays = [to_arrow(str(key), self._table[key]) for key in keys]
+        for key, array in zip(keys, arrays, strict=True):
+            if not is_readable(array.type):
+                raise self._nested_error(key, array.type)
+        for start in range(0, len(arrays[0]), max_rows):
+            slices = [array[start : start + max_rows] for array in arrays]
+            yield Block(len(slices[0]), slices)

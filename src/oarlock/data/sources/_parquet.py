@@ -1,0 +1,51 @@
+"""Reads Parquet files."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from oarlock.data.sources._source import Block, FileSource, ReadHints, is_string_type
+from oarlock.data.spelling import is_readable
+
+#: What pandas calls the index of a data frame when it has no name.
+_PANDAS_INDEX = re.compile(r"^__index_level_\d+__$")
+
+
+class ParquetSource(FileSource):
+    """A Parquet file. Its pages are checked against their checksums, if it has any."""
+
+    def __init__(self, name: str, path: Path, hints: ReadHints) -> None:
+        super().__init__(name, path, hints)
+        with self._open() as file:
+            self._schema = file.schema_arrow
+        self._set_header([_PANDAS_INDEX.sub("", column) for column in self._schema.names])
+
+    def holds_text(self, name: str) -> bool:
+        return is_string_type(self._schema[self._position(name)].type)
+
+    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+        fields = [self._schema[position] for position in positions]
+        for field in fields:
+            if not is_readable(field.type):
+                raise self._nested_error(field.name, field.type)
+        names = [field.name for field in fields]
+        with self._open() as file:
+            for batch in file.iter_batches(max_rows, columns=names):
+                batch.validate(full=True)
+                yield Block(len(batch), [batch[name] for name in names])
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
+        """Opens the file, and names it in any error that the block raises while reading."""
+        try:
+            with pyarrow.parquet.ParquetFile(
+                self.path, page_checksum_verification=True, pre_buffer=False, buffer_size=2**20
+            ) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"Cannot read {self.name}: {cause}") from None

@@ -1,0 +1,214 @@
+"""Reads a job's files once, and settles the label's head, the weights and the validation rows."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from oarlock.data import notices
+from oarlock.data.cells import Cells, Chunk, Floats, Mask, count_rows, select_rows
+from oarlock.data.column_store import ColumnStore
+from oarlock.data.database import out_of_core
+from oarlock.data.scanning import read_labelled_chunks
+from oarlock.data.scratch import ScratchFile
+from oarlock.data.sources import Source
+from oarlock.data.weights import RowWeights
+from oarlock.fitting import _defaults
+from oarlock.fitting.config import Config, resolved
+from oarlock.fitting.ingest import _summed_logs
+from oarlock.fitting.ingest._columns import ColumnRoles, assign_roles, unused_time_columns
+from oarlock.fitting.ingest._counting import TrainingColumns
+from oarlock.fitting.ingest._encoding import LabelledChunk
+from oarlock.fitting.ingest._holdout import Holdout, choose_holdout
+from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
+from oarlock.models.heads import BinaryHead, Head, infer_head
+from oarlock.models.schema import Schema
+
+
+class ReadingRules(NamedTuple):
+    """How rows are read. A run of an older format resumes under the rules that it began with."""
+
+    keeps_zero_weights: bool = False
+    #: Whether weights may be counts, by which the rows are then repeated.
+    expands_counts: bool = True
+    #: Picks the validation rows from stored settings, in place of `choose_holdout`.
+    restore_holdout: Callable[[ColumnStore, Head, Config], Holdout] | None = None
+
+
+class Sample(NamedTuple):
+    """Some rows in memory, in the order of the files."""
+
+    cells: Chunk
+    folds: Folds
+    weights: Floats
+
+    def where(self, is_chosen: Mask) -> "Sample":
+        cells = select_rows(self.cells, is_chosen)
+        return Sample(cells, self.folds[is_chosen], self.weights[is_chosen])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The rows of a job, parsed but not yet encoded.
+
+    Attributes:
+        config: The settings, with all worked out but those that follow from the training rows.
+        roles: The part that each column plays.
+        head: The label's head.
+        store: The rows of the training files.
+        weights: Their weights, which have a mean of 1.
+        holdout: Which of them are validated on.
+        read_validation_files: If there are files to validate on, it reads some of their columns.
+    """
+
+    config: Config
+    roles: ColumnRoles
+    head: Head
+    store: ColumnStore
+    weights: RowWeights
+    holdout: Holdout
+    read_validation_files: Callable[[Sequence[str]], ColumnStore] | None
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        rows = self.store.draw_rows(self.config.seed)
+        cells = self.store.take(self.store.columns, rows)
+        return Sample(cells, self.holdout.folds[rows], self.weights.read(cells))
+
+    def validation_files(self, columns: Sequence[str]) -> ColumnStore | None:
+        """Reads these columns of the files to validate on, or returns None if there are none."""
+        return None if self.read_validation_files is None else self.read_validation_files(columns)
+
+    def chunks(self, columns: Sequence[str], is_chosen: Mask) -> Iterator[LabelledChunk]:
+        """Yields the chosen rows, with these columns and those that label, weigh and split them."""
+        extra = [self.head.column, *self.weights.columns, *filter(None, [self.config.split_by])]
+        for rows, chunk in self.store.chunks(list(dict.fromkeys([*extra, *columns]))):
+            is_kept = is_chosen[rows]
+            if is_kept.any():
+                kept = chunk if is_kept.all() else select_rows(chunk, is_kept)
+                yield LabelledChunk(
+                    kept, self.holdout.folds[rows][is_kept], self.weights.read(kept)
+                )
+
+    def validation_chunks(self, files: ColumnStore) -> Iterator[LabelledChunk]:
+        """Yields the rows of `validation_files`, which are never repeated by their counts."""
+        weights = RowWeights(self.weights.column).with_mean_of_one(files)
+        for _, chunk in files.chunks(files.columns):
+            folds = np.full(count_rows(chunk), VALIDATE_ONLY, np.int8)
+            yield LabelledChunk(chunk, folds, weights.read(chunk))
+
+    @contextlib.contextmanager
+    def training_columns(self, is_chosen: Mask) -> Iterator[TrainingColumns]:
+        """Yields the chosen rows in the form in which their values are counted."""
+
+        def read(name: str) -> Iterator[tuple[Cells, Floats]]:
+            for rows, chunk in self.store.chunks([name, *self.weights.columns]):
+                yield chunk[name][is_chosen[rows]], self.weights.read(chunk)[is_chosen[rows]]
+
+        with out_of_core() as connection:
+            yield TrainingColumns(
+                read=read,
+                rows=int(is_chosen.sum()),
+                sample=self.sample.cells,
+                sample_weights=self.sample.weights,
+                connection=connection,
+                min_count=resolved(self.config.min_count),
+                max_values=resolved(self.config.max_values),
+            )
+
+    def head_without_leak(self) -> Head:
+        """Returns the head with its statistics taken from rows that are never validated on."""
+
+        def read_labels() -> Iterator[tuple[Cells, Floats]]:
+            for chunk in self.chunks([], self.holdout.folds == TRAIN_ONLY):
+                yield chunk.cells[self.head.column], chunk.weights
+
+        return self.head.refitted(read_labels)
+
+
+def read_dataset(
+    sources: Sequence[Source],
+    validation: Sequence[Source],
+    config: Config,
+    schema: Schema | None,
+    rules: ReadingRules,
+    file: ScratchFile,
+) -> Dataset:
+    """Parses the training files, and makes the decisions that need no features.
+
+    Args:
+        sources: The files to train on.
+        validation: The files to validate on. Without any, some training rows are held out.
+        config: The settings so far.
+        schema: That of the run that resumes, or of the model that is retrained.
+        rules: Those of the run's format version.
+        file: Where to keep the rows. It must stay open for as long as the result is used.
+    """
+    roles = assign_roles(sources, config, schema)
+    config = config.replace(label=roles.label, weight=roles.weight, split_by=roles.split_by)
+    is_split_settled = (
+        rules.restore_holdout is not None
+        or bool(validation)
+        or bool(roles.split_by)
+        or config.split == "random"
+    )
+    unused_times = [] if is_split_settled else unused_time_columns(sources, roles)
+    columns = list(dict.fromkeys([*roles.inputs, *unused_times, *filter(None, [roles.split_by])]))
+
+    def read(files: Sequence[Source], columns: Sequence[str]) -> ColumnStore:
+        chunks = read_labelled_chunks(
+            files, columns, roles.label, roles.weight, rules.keeps_zero_weights
+        )
+        return ColumnStore(chunks, file)
+
+    store = read(sources, columns)
+    weights = RowWeights(roles.weight)
+    if roles.weight and rules.expands_counts:
+        if config.weight_is_count is None:
+            others = [name for name in columns if name != roles.weight]
+            is_summed = _summed_logs.is_summed(store, roles.label, others)
+            config = config.replace(weight_is_count=is_summed)
+        if config.weight_is_count:
+            store, weights = _expand_counts(store, roles.weight, file)
+    elif config.weight_is_count:
+        raise ValueError("weight_is_count needs a column. Name it with --weight.")
+
+    if schema is None:
+        head = _fit_head(store, config, roles.label, is_text=sources[0].holds_text(roles.label))
+    else:
+        head = schema.head
+    config = _defaults.for_model(config, store.rows, head.num_outputs)
+
+    if validation:
+        if roles.split_by and rules.restore_holdout is None:
+            raise ValueError("Give --eval or --split-by, not both: each picks the validation rows.")
+        holdout = Holdout.for_validation_files(store.rows)
+    elif rules.restore_holdout is not None:
+        holdout = rules.restore_holdout(store, head, config)
+    else:
+        config, holdout = choose_holdout(store, head, config, [roles.inputs, unused_times])
+    read_validation = functools.partial(read, validation) if validation else None
+    weights = weights.with_mean_of_one(store)
+    return Dataset(config, roles, head, store, weights, holdout, read_validation)
+
+
+def _expand_counts(
+    store: ColumnStore, column: str, file: ScratchFile
+) -> tuple[ColumnStore, RowWeights]:
+    weights = _summed_logs.weights_of_copies(store, column)
+    expanded = ColumnStore(_summed_logs.repeat_rows(store, weights), file)
+    notices.inform(
+        f"{column!r} counts equal rows of a log, so the {store.rows:,} rows are trained on as "
+        f"{expanded.rows:,}. If it does not, set weight_is_count = false in a --config."
+    )
+    return expanded, weights
+
+
+def _fit_head(store: ColumnStore, config: Config, label: str, is_text: bool) -> Head:
+    head = infer_head(label, lambda: store.column(label), config.task, config.positive, is_text)
+    if config.negative_rate is not None and not isinstance(head, BinaryHead):
+        raise ValueError(f"--negative-rate is for two classes, and {label!r} is {head.task}.")
+    return head

@@ -1,0 +1,208 @@
+"""A trained ranking model, rebuilt from its settings and weights alone.
+
+It needs no trainer and no embedding engine: NumPy looks up the tables' rows, and the network runs
+under `jax.jit`.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Self
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock._base.trees import by_name
+from oarlock._base.types import HostArray, PyTree
+from oarlock.data.cells import Cells, Floats, count_rows
+from oarlock.data.in_memory import TableLike, as_chunk
+from oarlock.models.activations import softmax
+from oarlock.models.heads import ClassValue
+from oarlock.models.ranking.architecture import Architecture, ids_by_table
+from oarlock.models.ranking.network import VECTORS, Network
+from oarlock.models.schema import (
+    ITEM_WEIGHTS,
+    POSITIONS,
+    Encoded,
+    Schema,
+    ValueAudit,
+    schema_from_json,
+    schema_to_json,
+)
+from oarlock.runtime.batching import LARGEST, by_chunks
+from oarlock.storage import exports
+from oarlock.storage.exports import Export, Rows
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ReadyModel:
+    """A model that `oarlock train` or `oarlock.fit` has trained, and that predicts from raw values.
+
+    Attributes:
+        schema: How it encodes rows, and its head.
+        architecture: The settings that shape its weights.
+        tables: The weights of its tables, by name.
+        network: Its dense part.
+    """
+
+    schema: Schema
+    architecture: Architecture
+    tables: Mapping[str, Rows]
+    network: Network
+    #: The problems that `predict` has told of, so that a server mentions each only once.
+    _reported: set[tuple[str, str]] = dataclasses.field(default_factory=set, kw_only=True)
+
+    @classmethod
+    def from_weights(
+        cls,
+        schema: Schema,
+        architecture: Architecture,
+        tables: Mapping[str, Rows],
+        params: Mapping[str, HostArray],
+    ) -> Self:
+        """Builds a model from the network's arrays, under the names that they are stored by.
+
+        Raises:
+            ValueError: If an array is missing or has the wrong shape. The message is a clause.
+        """
+        template = architecture.network_shapes(schema)
+        param_shapes = {name: leaf.shape for name, leaf in by_name({"params": template}).items()}
+        actual = {name: array.shape for name, array in params.items()}
+        actual |= {name: rows.values.shape for name, rows in tables.items()}
+        if actual != param_shapes | architecture.table_shapes(schema):
+            raise ValueError("its weights do not have the shapes that its settings and schema give")
+        leaves = [jax.device_put(np.array(params[name])) for name in param_shapes]
+        network = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        return cls(schema, architecture, tables, network)
+
+    @classmethod
+    def from_export(cls, export: Export) -> Self:
+        """Builds the model that `export` has written. The tables stay memory-mapped."""
+        description = export.description
+        architecture = Architecture(**description["model"])
+        schema = schema_from_json(description["schema"], description["format_version"])
+        tables = {name: export.table(name) for name in schema.table_sizes}
+        return cls.from_weights(schema, architecture, tables, export.params())
+
+    @property
+    def classes(self) -> list[ClassValue]:
+        """The classes in the label's own type, in the order of `probabilities`.
+
+        A model of a quantity has none.
+        """
+        return self.schema.head.class_values
+
+    def predict(self, rows: TableLike) -> HostArray:
+        """Predicts the label of each row.
+
+        Values are read as a file's would be, and None is a missing one. New or unreadable values
+        are reported on standard error, once for each column.
+
+        Args:
+            rows: One dict of raw values, a list of those, a dict of columns, or an Arrow, pandas
+                or Polars table. Columns that the model does not read are ignored.
+
+        Returns:
+            An array of shape [rows]. It has the probability of the positive class if there are two
+            classes, the likeliest class if there are more, and otherwise the quantity.
+
+        Raises:
+            TypeError: If `rows` or its cells are of another kind.
+            ValueError: If a column of the model is absent, or if the columns differ in length.
+        """
+        return self.schema.head.predict(self._outputs_for(rows))
+
+    def probabilities(self, rows: TableLike) -> NDArray[np.float64]:
+        """Predicts the probability of each class.
+
+        Args:
+            rows: As for `predict`.
+
+        Returns:
+            An array of shape [rows, classes], in the order of `classes`.
+
+        Raises:
+            ValueError: If the model predicts a quantity, and as for `predict`.
+        """
+        head = self.schema.head
+        if not head.is_classification:
+            raise ValueError("This model predicts a quantity, which has no probabilities.")
+        return softmax(head.class_logits(self._outputs_for(rows)))
+
+    def export(self, out: str | os.PathLike[str], *, int8: bool = False) -> None:
+        """Writes the model for `oarlock.serving.load`, and for the commands that take a run.
+
+        Args:
+            out: A new or empty folder, on a disk or in an object store.
+            int8: Whether to store the tables in 8 bits, with a scale for each row.
+
+        Raises:
+            ValueError: If `out` is in use, or if a weight is not finite.
+        """
+        params = by_name({"params": self.network})
+        structure = jax.tree.structure(self.network)
+
+        def program(given: dict[str, jax.Array], batch: dict[str, PyTree]) -> jax.Array:
+            network = jax.tree.unflatten(structure, [given[name] for name in params])
+            return _ensemble_mean(network, batch) + self._downsampling_correction
+
+        empty_row = dict.fromkeys(self.schema.columns, Cells.from_list([None]))
+        example = self._look_up(self.schema.encode(empty_row), np.zeros(1, np.intp))
+        description = {
+            "model": dataclasses.asdict(self.architecture),
+            "schema": schema_to_json(self.schema),
+        }
+        tables = {name: rows.in_memory() for name, rows in self.tables.items()}
+        if int8:
+            tables = {name: rows.as_int8() for name, rows in tables.items()}
+        exports.write(out, description, tables, params, exports.lowered(program, params, example))
+
+    def outputs(self, encoded: Encoded, min_batch_size: int = 1) -> Floats:
+        """Returns the ensemble's mean outputs, of shape [rows, outputs], for the head."""
+
+        def run(rows: NDArray[np.intp]) -> jax.Array:
+            return _ensemble_mean(self.network, self._look_up(encoded, rows))
+
+        outputs = by_chunks(run, len(encoded[POSITIONS]), min_batch_size)
+        return outputs + self._downsampling_correction
+
+    def member_outputs(self, encoded: Encoded) -> Floats:
+        """Returns [rows, members, outputs], without the correction for dropped negative rows."""
+
+        def run(rows: NDArray[np.intp]) -> jax.Array:
+            return _each_member(self.network, self._look_up(encoded, rows))
+
+        return by_chunks(run, len(encoded[POSITIONS]), LARGEST)
+
+    @property
+    def _downsampling_correction(self) -> float:
+        """Dropping negative rows has raised the odds by the inverse of the share that was kept."""
+        return math.log(self.architecture.negative_rate)
+
+    def _outputs_for(self, rows: TableLike) -> Floats:
+        chunk = as_chunk(rows, self.schema.columns, self.schema.list_columns)
+        if not count_rows(chunk):
+            return np.zeros((0, self.schema.head.num_outputs))
+        encoded = self.schema.encode(chunk)
+        audit = ValueAudit(self.schema)
+        audit.add(chunk, encoded)
+        audit.report(self._reported)
+        return self.outputs(encoded)
+
+    def _look_up(self, encoded: Encoded, rows: NDArray[np.intp]) -> dict[str, PyTree]:
+        """Returns the network's batch for some of the encoded rows."""
+        chosen = {name: values[rows] for name, values in encoded.items()}
+        vectors = {name: self.tables[name].take(ids) for name, ids in ids_by_table(chosen).items()}
+        return {VECTORS: vectors, ITEM_WEIGHTS: chosen[ITEM_WEIGHTS], POSITIONS: chosen[POSITIONS]}
+
+
+@jax.jit
+def _ensemble_mean(network: Network, batch: Mapping[str, PyTree]) -> jax.Array:
+    return network(batch).mean(1)
+
+
+@jax.jit
+def _each_member(network: Network, batch: Mapping[str, PyTree]) -> jax.Array:
+    return network(batch)
