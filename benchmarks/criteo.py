@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.fitting import run
 from oarlock.fitting._preparation import prepare_job
 from oarlock.fitting.config import Config

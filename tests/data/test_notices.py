@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from oarlock.data import notices
+from oarlock._base import notices
 
 
 def test_python_gets_a_warning_and_a_line_on_standard_error(capsys):

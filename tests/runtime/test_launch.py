@@ -4,7 +4,16 @@ import psutil
 import pytest
 
 from tests import hosts
+from tests.cli.clicks import write_clicks
 from tests.processes import finished, launch, run, started, wait_until, working_in
+
+
+@pytest.fixture
+def folder(tmp_path_factory):
+    """Holds train.csv."""
+    folder = tmp_path_factory.mktemp("clicks")
+    write_clicks(folder / "train.csv", 3001, seed=0)
+    return folder
 
 
 def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):

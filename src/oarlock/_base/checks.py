@@ -3,8 +3,6 @@
 import difflib
 import numbers
 import re
-import sys
-import warnings
 from collections.abc import Collection, Mapping
 
 
@@ -36,14 +34,6 @@ def suggest(name: object, known: Collection[str]) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def tell(text: str) -> None:
-    """Passes a note on to a caller in Python: as a warning if it is one, or on standard error."""
-    if text.startswith("Warning: "):
-        warnings.warn(text.removeprefix("Warning: "), stacklevel=2)
-    else:
-        print(printable(text), file=sys.stderr)
 
 
 def check_divides(what: str, size: int, parts: int, way_out: str = "") -> None:

@@ -17,7 +17,7 @@ def current_trace() -> object:
     return core.get_opaque_trace_state()
 
 
-def read_arguments(function: Callable[..., object], *args: object) -> tuple[Any, ...]:
+def used_arguments(function: Callable[..., object], *args: object) -> tuple[Any, ...]:
     """Returns a pytree like `args` that says for each leaf whether `function` uses it at all."""
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr
     # Operands are compared by identity, because literals among them cannot be hashed.

@@ -177,7 +177,7 @@ def has_effects(equation: Equation) -> bool:
 # Oarlock's own primitives.
 
 
-def is_ours(equation: Equation) -> bool:
+def has_portable_form(equation: Equation) -> bool:
     """Returns whether this is a table kernel or a fused function. Both have a "portable" jaxpr."""
     return "portable" in equation.params
 

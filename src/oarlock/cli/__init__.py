@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 import oarlock
+from oarlock._base import notices
 from oarlock.cli import _devices, _launch, _models, _plan, _profile, _report, _train
 from oarlock.cli._common import Invocation, note
 from oarlock.cli._errors import UserError, as_user_error
-from oarlock.data import notices
 
 _app = typer.Typer(
     add_completion=False,

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from oarlock._base import notices
 from oarlock._base.checks import printable
 from oarlock._base.types import JsonObject
-from oarlock.data import notices
 from oarlock.embedding.kernels import describe
 from oarlock.fitting.config import describe_use
 from oarlock.fitting.job import Job, Stage

@@ -14,8 +14,6 @@ from oarlock._base.checks import check_integer
 from oarlock.columns import arrow
 from oarlock.columns.base import Column, ValueColumn, read_lines
 
-__all__ = ["Column", "Hashed", "Identity", "Vocabulary", "read_lines"]
-
 
 class Hashed(ValueColumn):
     """Hashes each value into one of `buckets` ids, so that no vocabulary is needed.

@@ -133,7 +133,7 @@ def vector_rate(hardware: Hardware) -> float:
     return matrix_rate(hardware, "float32") / _MATRIX_TO_VECTOR_RATIO
 
 
-def one_of(hardware: Hardware, devices: int) -> Hardware:
+def per_device(hardware: Hardware, devices: int) -> Hardware:
     """What each of several devices has: all of `hardware`, or an equal part if it is shared."""
     if not hardware.is_shared or devices == 1:
         return hardware

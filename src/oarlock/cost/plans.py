@@ -19,7 +19,7 @@ _LISTED_TABLES = 12
 
 
 @dataclass(frozen=True)
-class Placed:
+class TablePlacement:
     """A table, and the sharding that a plan gives it."""
 
     name: str
@@ -71,7 +71,7 @@ class Plan:
     hardware: str
     devices: int
     batch_size: int
-    tables: tuple[Placed, ...] = field(repr=False)
+    tables: tuple[TablePlacement, ...] = field(repr=False)
     budget_bytes: int
     table_bytes: int
     buffer_bytes: int
@@ -178,7 +178,7 @@ def advice(plan: Plan) -> list[str]:
     return [f"It fits {remedy}." for remedy in plan.remedies]
 
 
-def _table_lines(tables: Sequence[Placed]) -> list[str]:
+def _table_lines(tables: Sequence[TablePlacement]) -> list[str]:
     """A header, a line for each of the largest tables, and one for all the others."""
     by_size = sorted(tables, key=lambda table: table.rows * table.dim, reverse=True)
     cells = [["Table", "Rows", "Dim", "Ids", "Sharding", "Per device"]]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.columns.arrow import is_list, is_text
 from oarlock.data import shuffling
 from oarlock.data.cells import Integers
@@ -37,7 +38,7 @@ class ArrowStore(shuffling.ShuffleStore[pa.RecordBatch]):
             shuffling.PARTITION_BYTES, math.isqrt(self._total_bytes * _PIECE_BYTES)
         )
         result = ArrowStore(self._schema)
-        result._add_partitions(max(1, shuffling.ceil_div(self._total_bytes, partition_bytes)))
+        result._add_partitions(max(1, ceil_div(self._total_bytes, partition_bytes)))
         rng = shuffling.partitioning_rng(seed)
         for rows in self._stretches(partition_bytes):
             result._distribute(rows, np.arange(len(rows)), rng.random(len(rows)))

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.types import HostArray
 from oarlock.data import shuffling
 from oarlock.data.cells import Floats, Integers, Mask
@@ -34,7 +35,7 @@ class RecordStore(shuffling.ShuffleStore[Records]):
         if not self.partition_sizes:
             self._dtype = np.dtype([(name, x.dtype, x.shape[1:]) for name, x in fields.items()])
             total_bytes = self._max_rows * self._dtype.itemsize
-            self._add_partitions(shuffling.ceil_div(total_bytes, shuffling.PARTITION_BYTES))
+            self._add_partitions(ceil_div(total_bytes, shuffling.PARTITION_BYTES))
         chosen = np.flatnonzero(is_chosen)
         num_records = len(is_chosen)
         if len(chosen) < num_records / 4:

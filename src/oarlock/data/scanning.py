@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.data.cells import Cells, Chunk, Mask, count_rows, select_rows
 from oarlock.data.sources import Source
 

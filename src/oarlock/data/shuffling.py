@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.data.cells import Floats, Integers
 from oarlock.data.scratch import Extent, ScratchFile
 
@@ -23,10 +24,6 @@ PARTITION_BYTES = 2**25
 #: Some rows in memory, in a form that has a length and can be sliced.
 Rows = TypeVar("Rows", NDArray[np.void], pa.RecordBatch)
 Batch = TypeVar("Batch")
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 def partitioning_rng(seed: int) -> np.random.Generator:

@@ -7,6 +7,7 @@ import heapq
 import math
 from collections.abc import Sequence
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.tpu import LANES, WIDEST_UNCOPIED
 
 #: The share of a padded list of ids that is not padding, on average over the padded sizes.
@@ -17,11 +18,6 @@ _MIN_PADDED_SIZE = 1024
 _FINER_PADDING_ABOVE = 2**16
 #: A TPU pads the second to last axis of a tile to a multiple of this.
 _SUBLANES = 8
-
-
-def ceil_div(count: int, parts: int) -> int:
-    """Returns `count / parts`, rounded up."""
-    return -(-count // parts)
 
 
 def padded_size(ids: int) -> int:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.types import PyTree
 from oarlock.embedding import kernels
 from oarlock.embedding._initializers import Initializer
-from oarlock.embedding._layout import ceil_div
 from oarlock.embedding.kernels import StackConfig, Storage, row_access
 from oarlock.embedding.kernels.row_access import StoredArray
 

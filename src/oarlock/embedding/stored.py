@@ -66,7 +66,7 @@ def describe(
     return State(embedding._state_layout, storages, clocks, fences, step, seed)
 
 
-def settled_weights(table: str, read: Callable[[str], HostArray | None]) -> HostArray:
+def decayed_weights(table: str, read: Callable[[str], HostArray | None]) -> HostArray:
     """Returns a stored table as `Embedding.weights` would, with its pending l2 decay applied.
 
     Args:

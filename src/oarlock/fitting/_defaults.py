@@ -1,6 +1,6 @@
 """The default settings, which follow from the number of rows. docs/models.md lists them."""
 
-from oarlock.data.shuffling import ceil_div
+from oarlock._base.arithmetic import ceil_div
 from oarlock.fitting.config import Config, Split
 
 #: With fewer rows than this, steps are few and noisy.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
+from oarlock._base.arithmetic import ceil_div
 from oarlock.data.cells import Chunk, Floats, Mask
-from oarlock.data.shuffling import ceil_div
 from oarlock.fitting import ingest
 from oarlock.fitting._evidence import Evidence
 from oarlock.fitting._label_checks import find_label_problem

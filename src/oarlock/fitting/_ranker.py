@@ -12,13 +12,14 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.batches import IDS
 from oarlock._base.trees import name_of
 from oarlock._base.types import PyTree
 from oarlock.cost import Traffic
 from oarlock.data.cells import Floats
 from oarlock.data.record_store import Records, RecordStore
-from oarlock.data.shuffling import Batches, Boundaries, ceil_div
+from oarlock.data.shuffling import Batches, Boundaries
 from oarlock.embedding import Embedding, Feature, Table
 from oarlock.fitting.config import Config, Hyperparameters
 from oarlock.fitting.ingest import FOLD, LABEL, WEIGHT, Drift

@@ -7,10 +7,9 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock._base import remote
+from oarlock._base import notices, remote
 from oarlock._base.types import JsonObject
 from oarlock.cost import Traffic
-from oarlock.data import notices
 from oarlock.data.scanning import read_chunks
 from oarlock.data.sources import Source, open_sources
 from oarlock.embedding import Feature

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from jax.sharding import Mesh
 
+from oarlock._base import notices
 from oarlock._base.remote import Location
 from oarlock._base.types import JsonObject
-from oarlock.data import notices
 from oarlock.data.sources import Data, ReadHints, Source, open_sources
 from oarlock.fitting import _history, _prior, _retraining, _verdict, _version_2
 from oarlock.fitting._parent import Parent

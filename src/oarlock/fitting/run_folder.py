@@ -14,13 +14,12 @@ from typing import Literal, TypeAlias, TypeVar
 import pydantic
 import tomli_w
 
-from oarlock._base import remote
+from oarlock._base import notices, remote
 from oarlock._base.checks import difference
 from oarlock._base.sealed import sealed, unsealed
 from oarlock._base.types import HostArray, JsonObject
-from oarlock.data import notices
 from oarlock.data.sources import Source
-from oarlock.embedding.stored import settled_weights, stored_name
+from oarlock.embedding.stored import decayed_weights, stored_name
 from oarlock.fitting import _version_2
 from oarlock.fitting._evidence import Evidence
 from oarlock.fitting._history import History
@@ -250,7 +249,7 @@ class RunFolder(Folder):
 
         arrays = self.read_best(read)
         params = {name: array for name, array in arrays.items() if name.startswith("params/")}
-        tables = {table: Rows(settled_weights(table, arrays.get)) for table in schema.table_sizes}
+        tables = {table: Rows(decayed_weights(table, arrays.get)) for table in schema.table_sizes}
         try:
             return ReadyModel.from_weights(schema, architecture, tables, params)
         except ValueError as error:

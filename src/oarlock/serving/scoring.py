@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from oarlock._base import notices
 from oarlock._base.checks import suggest
 from oarlock.columns.arrow import fingerprints
-from oarlock.data import notices
 from oarlock.data.cells import TEXT, Chunk, Floats
 from oarlock.data.lists import unescaped
 from oarlock.data.scanning import read_chunks, read_labelled_chunks

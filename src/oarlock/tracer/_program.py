@@ -253,7 +253,7 @@ def _is_in_while_loop(op: Op) -> bool:
 
 def _hides_tensors(op: Op) -> bool:
     """Returns whether an operation has an inner jaxpr over arrays that is not in the graph."""
-    if op.bodies or jaxprs.is_ours(op.equation):
+    if op.bodies or jaxprs.has_portable_form(op.equation):
         return False
     # The function of a scatter or a reduction combines two scalars, and so hides no tensor.
     inputs = [variable for jaxpr in jaxprs.inner_jaxprs(op.equation) for variable in jaxpr.invars]

@@ -1,7 +1,7 @@
 """Traces a trainer's steps and writes the traces out, as the variable OARLOCK_TRACE asks.
 
 This is the tracer's interface to the trainer. The trainer makes a `Session` if `from_environment`
-returns settings, and trains within `Session.opened`. Whenever `untraced_after` gives 0, it calls
+returns settings, and trains within `Session.opened`. Whenever `steps_until_trace` gives 0, it calls
 `Session.traced` in place of its step, and passes the trace to `Session.write`.
 """
 
@@ -52,7 +52,7 @@ class Session:
         self._events: EventFile | None = None
         self._reported_tensors: tuple[Tensor, ...] | None = None
 
-    def untraced_after(self, step: int) -> int:
+    def steps_until_trace(self, step: int) -> int:
         """Returns how many steps come before the next traced one, once `step` steps are done.
 
         The first step is traced.

@@ -16,7 +16,7 @@ import numpy as np
 from oarlock._base import batches, remote
 from oarlock._base.trees import by_name
 from oarlock._base.types import JsonObject, PyTree
-from oarlock._compat import read_arguments
+from oarlock._compat import used_arguments
 from oarlock.embedding import Feature, exported
 from oarlock.embedding.structure import by_feature, like_features
 from oarlock.runtime.messages import first_of
@@ -69,7 +69,7 @@ def export(
             program = exports.lowered(dense_part, params, parts)
         except jax.errors.InconclusiveDimensionOperation as error:
             raise ValueError(f"The function must work for any number of rows. {error}") from error
-        _, (is_read, _, _) = read_arguments(dense_part, params, parts)
+        _, (is_read, _, _) = used_arguments(dense_part, params, parts)
         needed = [name for name in named_values if is_read[name]]
         if not needed and not lookups.features:
             # Something has to tell the server how many rows there are.

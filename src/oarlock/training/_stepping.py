@@ -59,7 +59,9 @@ class Stepper:
         started_at = time.monotonic()
         length = self._program_length(batches)
         batches.set_depth(max(length, 2))
-        untraced = count if self._tracing is None else self._tracing.untraced_after(progress.step)
+        untraced = count
+        if self._tracing is not None:
+            untraced = self._tracing.steps_until_trace(progress.step)
         with jax.profiler.TraceAnnotation("input wait"):
             chosen = take_alike(batches, min(count, length, max(untraced, 1)))
         chosen, variant = self._with_one_variant(chosen, batches)

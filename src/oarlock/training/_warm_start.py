@@ -124,7 +124,7 @@ class _Loader:
         slots = {}
         for table in embedding.tables:
             if f"table/{table}" in self._chosen:
-                weights[table] = stored.settled_weights(table, self._loaded.get)
+                weights[table] = stored.decayed_weights(table, self._loaded.get)
                 prefix = stored.stored_name(table, "slots/")
                 slots[table] = _under(prefix, self._loaded) if self._takes_slots() else {}
         remapped = [table for table in weights if f"table/{table}" in self._start.vocabularies]

@@ -4,7 +4,7 @@ Only calibration needs JAX, and it is imported when "local" is first asked for.
 """
 
 from oarlock.cost._checks import check_amount
-from oarlock.cost._hardware import Hardware, matrix_rate, one_of
+from oarlock.cost._hardware import Hardware, matrix_rate, per_device
 from oarlock.cost.devices._catalogue import CATALOGUE, for_device, nominal
 from oarlock.cost.devices._lookup import hardware, resolve
 
@@ -16,6 +16,6 @@ __all__ = [
     "hardware",
     "matrix_rate",
     "nominal",
-    "one_of",
+    "per_device",
     "resolve",
 ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from oarlock._base.checks import check_integer
 from oarlock.cost._checks import check_amount
-from oarlock.cost._hardware import Hardware, one_of
+from oarlock.cost._hardware import Hardware, per_device
 from oarlock.cost._results import Buffer, Cost
 from oarlock.cost.estimator._accounting import Accountant, Entry, describe_array
 from oarlock.cost.estimator._builder import BuiltGraph, build_graph
@@ -78,7 +78,7 @@ def _analyse_graph(
     built: BuiltGraph, hardware: Hardware, skew: float, lists_unrun: bool
 ) -> Analysis:
     graph = built.graph
-    device = one_of(hardware, partition(graph))
+    device = per_device(hardware, partition(graph))
     for each in list(graph.graphs()):
         lower(each, device.platform)
     program = Program(graph, device.platform)

@@ -158,7 +158,7 @@ class _Builder:
             inputs = self._constrain(inputs, params.get("in_shardings", ()), origin)
             results = self._inline(called, inputs, origin)
             return self._constrain(results, params.get("out_shardings", ()), origin)
-        if jaxprs.is_ours(equation) and not self._runs_in_cpp(equation):
+        if jaxprs.has_portable_form(equation) and not self._runs_in_cpp(equation):
             return self._add_xla_form(equation, inputs, origin)
         if name == "cond":
             branch = operations.branch_for(equation, self._platform)

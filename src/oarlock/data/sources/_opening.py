@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 import fsspec
 
-from oarlock._base import remote
-from oarlock.data import notices
+from oarlock._base import notices, remote
 from oarlock.data.in_memory import TableLike
 from oarlock.data.sources._formats import DEFAULT_FORMAT, FORMATS, format_of
 from oarlock.data.sources._frame import FrameSource

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.tpu import LANES, WIDEST_UNCOPIED
 from oarlock._base.types import PyTree
-from oarlock.embedding._layout import ceil_div, packed_pitch
+from oarlock.embedding._layout import packed_pitch
 
 #: The platforms on which rows are packed.
 PACKING_PLATFORMS: tuple[str, ...] = ("tpu",)

@@ -10,7 +10,7 @@ import jax
 
 from oarlock._compat import first_device
 from oarlock.cost import host
-from oarlock.cost.devices import Hardware, nominal, one_of
+from oarlock.cost.devices import Hardware, nominal, per_device
 from oarlock.embedding._mesh import TableMesh
 
 #: The budget of a device whose memory is not known.
@@ -22,7 +22,7 @@ def nominal_device(mesh: TableMesh | None) -> Hardware:
     devices = [first_device()] if mesh is None else list(mesh.mesh.devices.flat)
     processes = len({device.process_index for device in devices})
     whole = nominal(devices[0].platform, devices[0].device_kind, processes)
-    return dataclasses.replace(one_of(whole, len(devices) // processes), is_shared=False)
+    return dataclasses.replace(per_device(whole, len(devices) // processes), is_shared=False)
 
 
 def device_memory_bytes(mesh: TableMesh | None) -> int:

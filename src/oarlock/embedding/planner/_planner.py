@@ -5,12 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.checks import check_integer
-from oarlock.cost.devices import Hardware, check_amount, one_of
-from oarlock.cost.plans import Placed, Plan, Remedy
+from oarlock.cost.devices import Hardware, check_amount, per_device
+from oarlock.cost.plans import Plan, Remedy, TablePlacement
 from oarlock.cost.rates import collective_s
 from oarlock.cost.traffic import Traffic
-from oarlock.embedding._layout import ceil_div, stored_width
+from oarlock.embedding._layout import stored_width
 from oarlock.embedding.planner import _advice, _search
 from oarlock.embedding.planner._dense import DenseCost, dense_model
 from oarlock.embedding.planner._group import TableGroup
@@ -70,7 +71,7 @@ class Planner:
             )
         if shards is None:
             shards = devices
-        device = one_of(self._hardware, devices)
+        device = per_device(self._hardware, devices)
         dense = self._dense_cost(devices)
         budget_bytes = self._budget_bytes(devices)
         other_bytes = self._bytes_beside_tables(devices)
@@ -148,7 +149,7 @@ class Planner:
         free_bytes = self._budget_bytes(devices) - self._least_table_bytes(self._workloads, devices)
         if self._dense is None:
             return self._bytes_beside_tables(devices) <= free_bytes
-        device = one_of(self._hardware, devices)
+        device = per_device(self._hardware, devices)
         return self._dense.fits(self._device_batch(devices), device, free_bytes)
 
     def _least_table_bytes(
@@ -156,14 +157,14 @@ class Planner:
     ) -> int:
         """The memory of a device for the tables and their buffers, in the smallest placement."""
         # Memory does not depend on the links, whose speed a user's file may leave out.
-        device = dataclasses.replace(one_of(self._hardware, devices), link_bytes_per_s=1)
+        device = dataclasses.replace(per_device(self._hardware, devices), link_bytes_per_s=1)
         groups = self._groups(workloads, device, devices, devices if shards is None else shards)
         return _search.least_bytes(_search.pareto_fronts(groups, local_search=False))
 
     def _budget_bytes(self, devices: int) -> int:
         if self._memory_bytes is not None:
             return int(self._memory_bytes)
-        return int(one_of(self._hardware, devices).memory_bytes)
+        return int(per_device(self._hardware, devices).memory_bytes)
 
     def _device_batch(self, devices: int) -> int:
         return ceil_div(self._traffic.batch_size, devices)
@@ -171,7 +172,7 @@ class Planner:
     def _dense_cost(self, devices: int) -> DenseCost | None:
         if self._dense is None:
             return None
-        return self._dense.cost(self._device_batch(devices), one_of(self._hardware, devices))
+        return self._dense.cost(self._device_batch(devices), per_device(self._hardware, devices))
 
     def _bytes_beside_tables(self, devices: int) -> int:
         """The dense model's memory or, without one, that of the vectors and their gradients."""
@@ -184,12 +185,12 @@ class Planner:
         )
         return math.ceil(4 * self._device_batch(devices) * floats_per_example)
 
-    def _placed(self, table: TableWorkload, sharding: str, shards: int) -> Placed:
+    def _placed(self, table: TableWorkload, sharding: str, shards: int) -> TablePlacement:
         dim = table.traits.dim
         rows = ceil_div(table.rows, shards) if sharding == "rows" else table.rows
         width = ceil_div(dim, shards) if sharding == "columns" else dim
         size = rows * table.traits.row_bytes(stored_width(width, self._hardware.platform))
-        return Placed(table.name, table.rows, dim, table.demand.ids, sharding, size)
+        return TablePlacement(table.name, table.rows, dim, table.demand.ids, sharding, size)
 
 
 def _notes(device: Hardware, dense: DenseCost | None, used_bytes: int) -> tuple[str, ...]:

@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.cost.devices import Hardware
 from oarlock.cost.rates import collective_s, table_usage, unit_seconds
-from oarlock.embedding._layout import ceil_div, padded_size, stored_width
+from oarlock.embedding._layout import padded_size, stored_width
 from oarlock.embedding.planner._workload import TableTraits
 
 

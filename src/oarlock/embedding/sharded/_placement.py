@@ -7,8 +7,9 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.embedding._engine import TablePart
-from oarlock.embedding._layout import assign_to_shards, ceil_div
+from oarlock.embedding._layout import assign_to_shards
 from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from oarlock._base import notices
 from oarlock._base.bags import owners
-from oarlock.data import notices
 from oarlock.data.cells import Cells, Chunk, Mask
 from oarlock.data.lists import items_of
 from oarlock.fitting.ingest._drift import Drift

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.data.cells import Cells, Chunk, Floats, Mask, count_rows, select_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.database import out_of_core

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.data.cells import Chunk, count_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.spelling import tidy_name

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import farmhash
 import numpy as np
 
+from oarlock._base import notices
 from oarlock._base.types import HostArray
-from oarlock.data import notices
 from oarlock.data.cells import Cells, Chunk, Integers, Mask
 from oarlock.fitting.ingest._counting import TrainingColumns
 from oarlock.fitting.ingest._dataset import Dataset

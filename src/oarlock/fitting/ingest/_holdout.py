@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.data.cells import Chunk, Floats
 from oarlock.data.column_store import ColumnStore
 from oarlock.fitting import _defaults

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.data.cells import Floats, Integers, Mask
-from oarlock.data.shuffling import ceil_div
 from oarlock.fitting.ingest._effects import dense_ids
 from oarlock.models.schema import Schema
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.types import HostArray
 from oarlock.data.cells import Floats
 from oarlock.data.record_store import Records, RecordStore
-from oarlock.data.shuffling import ceil_div
 from oarlock.embedding.kernels import describe
 from oarlock.fitting._ranker import Ranker, as_batch
 from oarlock.fitting.ingest import LABEL, WEIGHT

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from oarlock._base import remote
+from oarlock._base import notices, remote
 from oarlock._base.checks import printable
-from oarlock.data import notices
 from oarlock.fitting.report import _job_sections, _learning, _model_sections
 from oarlock.fitting.report._contents import Contents
 from oarlock.fitting.report._logs import Start

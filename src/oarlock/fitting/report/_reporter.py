@@ -4,8 +4,8 @@ import warnings
 
 import jax
 
+from oarlock._base import notices
 from oarlock._base.checks import describe_error
-from oarlock.data import notices
 from oarlock.fitting._ranker import Ranker
 from oarlock.fitting.job import Job
 from oarlock.fitting.report._findings import FINDINGS_FILE, Findings

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data import notices
+from oarlock._base import notices
 from oarlock.data.cells import Cells, Chunk, Mask, count_rows, describe_share
 from oarlock.data.lists import items_of
 from oarlock.models.schema._categorical import CategoricalFeature

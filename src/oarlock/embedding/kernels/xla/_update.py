@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from oarlock.embedding._layout import ceil_div
+from oarlock._base.arithmetic import ceil_div
 from oarlock.embedding.kernels import bits, row_access
 from oarlock.embedding.kernels.base import Context, Entries, Segment, StackConfig, Storage
 from oarlock.embedding.kernels.xla._entries import expand, sum_by_row
