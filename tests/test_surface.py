@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import oarlock.testing
 from oarlock.cli import _app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+METHOD_TYPES = (types.FunctionType, property, classmethod, staticmethod)
 OPERATORS = {"__add__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 
@@ -100,6 +102,32 @@ def test_the_public_surface_is_as_recorded():
             "    python tests/test_surface.py"
         )
         pytest.fail("\n".join(["The public surface has changed.", *diff, advice]), pytrace=False)
+
+
+def public_objects(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_objects(value)
+            continue
+        yield name, value
+        for attribute, member in vars(value).items() if inspect.isclass(value) else ():
+            if not attribute.startswith("_") and isinstance(member, METHOD_TYPES):
+                yield f"{name}.{attribute}", getattr(value, attribute)
+
+
+def test_every_public_name_has_a_docstring_that_names_its_arguments():
+    lacking = set()
+    for name, value in *public_objects(oarlock), *public_objects(oarlock.testing):
+        text = inspect.getdoc(value) or ""
+        if inspect.isclass(value):
+            # A subclass leaves the arguments that it inherits to its base.
+            text = " ".join(base.__doc__ or "" for base in value.__mro__[:-1])
+        arguments = inspect.signature(value).parameters if callable(value) else ()
+        unnamed = [a for a in arguments if a not in ("self", "args", "kwargs") and a not in text]
+        if not text or unnamed:
+            lacking.add(f"{name}({', '.join(unnamed)})")
+    assert sorted(lacking) == []
 
 
 if __name__ == "__main__":

@@ -31,25 +31,25 @@ class Hook:
     """
 
     def begin(self, trainer: AnyTrainer) -> None:
-        """Runs before the first step of the call."""
+        """Runs before the first step of the call, with the trainer that makes it."""
 
     def after_step(self, step: int, outputs: PyTree) -> None:
         """A host call, with the loss function's outputs for a step's real rows as NumPy arrays."""
 
     def after_loop(self, trainer: AnyTrainer, record: JsonObject) -> None:
-        """Runs after each loop of steps. `record` is the loop's line in metrics.jsonl."""
+        """Runs after each of the trainer's loops. `record` is the loop's line in metrics.jsonl."""
 
     def after_validation(self, trainer: AnyTrainer, record: JsonObject) -> None:
-        """Runs after each validation. `record` is its line in metrics.jsonl."""
+        """Runs after each of the trainer's validations. `record` is its line in metrics.jsonl."""
 
     def before_save(self, step: int) -> None:
-        """Runs on the writing thread before a checkpoint is written, while training goes on."""
+        """Runs on the writing thread before a step's checkpoint is written, while training goes on."""
 
     def after_save(self, step: int, path: str | Path) -> None:
-        """Runs on the writing thread once the checkpoint is whole. `path` is a Path, or a URL."""
+        """Runs on the writing thread once a step's checkpoint is whole at `path`, a Path or URL."""
 
     def end(self, trainer: AnyTrainer) -> None:
-        """Runs after the last save, unless training ends in an error or by a signal."""
+        """Runs after the trainer's last save, unless training ends in an error or by a signal."""
 
     # The next two methods are for Oarlock's own hooks.
 
