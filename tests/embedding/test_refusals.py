@@ -72,7 +72,7 @@ def test_ids(feature, raw, message):
         (lambda e, s, i: e.prepare({"clicks": [1]}), "Did you mean 'clicked'"),
         (lambda e, s, i: e.prepare([1]), "must be a dict"),
         (lambda e, s, i: e.prepare({}), "no ids"),
-        (lambda e, s, i: jax.jit(e.prepare)({"clicked": np.int32([1])}), "on the host"),
+        (lambda e, s, i: jax.jit(e.prepare)({"clicked": np.float32([1])}), "must be integers"),
         (lambda e, s, i: e.lookup(s, {"clicked": [1]}), "Embedding.prepare"),
         (lambda e, s, i: e.lookup(i, s), "Embedding.init"),
         (lambda e, s, i: e.lookup(s, jax.tree.map(lambda x: x[None], i)), "lax.scan"),

@@ -36,7 +36,7 @@ from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature, Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding._state import State, advance_clock
-from oarlock.embedding.prepare import Ids, check_feature_ids, prepare_batch
+from oarlock.embedding.prepare import Ids, Preparer
 from oarlock.embedding.sharded import ShardedEngine
 from oarlock.optim.tables import hyper_at, next_step
 from oarlock.runtime.joining import connect
@@ -114,6 +114,7 @@ class Embedding:
         tables_read = [(name, feature.table.name) for name, feature in self._features.items()]
         self._state_layout = _digest(signatures)
         self._ids_layout = _digest((signatures, tables_read))
+        self._preparer = Preparer(self._features, self._engines, self._mesh, self._ids_layout)
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -238,10 +239,15 @@ class Embedding:
         return State(self._state_layout, storages, *scalars)
 
     def prepare(self, inputs: PyTree) -> Ids:
-        """Checks a batch of ids on the host, pads it, and moves it to the devices.
+        """Checks a batch of ids, pads it, and moves it to the devices.
 
-        Call it before the jitted step. With several processes, all call it together, each with its
-        own share of the batch.
+        Called before the jitted step, it runs on the host, and the arrays may be reused as soon as
+        it returns. With several processes, all call it together, each with its own share of the
+        batch.
+
+        Under `jit` it takes the whole batch as traced arrays, and runs on the devices. Bags may
+        then have padding after their last value. What would be a ValueError about the values makes
+        the program fail when it runs, with the same message.
 
         Args:
             inputs: In the structure of the features, an integer array of any shape or `Bags` for
@@ -252,7 +258,7 @@ class Embedding:
             `invalid_counts` and `truncated_counts` say what was found.
 
         Raises:
-            TypeError: If ids are traced or are not integers, or the structure is wrong.
+            TypeError: If ids are not integers, or the structure is wrong.
             ValueError: If an id is outside its table, bags are malformed, or the batch does not
                 divide between the devices.
 
@@ -265,16 +271,12 @@ class Embedding:
             ([2, 1], 1)
         """
         given = self._feature_tree.flatten("The ids", inputs)
-        checked = [
-            check_feature_ids(name, feature, given[name])
-            for name, feature in self._features.items()
-            if given.get(name) is not None
-        ]
-        if not checked:
+        given = {name: given[name] for name in self._features if given.get(name) is not None}
+        if not given:
             raise ValueError(
                 f"prepare got no ids. Give some of the features {list(self._features)}."
             )
-        return prepare_batch(self._engines, self._mesh, checked, self._ids_layout)
+        return self._preparer.prepare(given)
 
     def lookup(self, state: State, ids: Ids) -> PyTree:
         """Looks a prepared batch up. Differentiate with respect to its result, not to `state`.
@@ -320,7 +322,7 @@ class Embedding:
                     tuple(feature.shape for feature in features),
                     state.storages[index],
                     state.lookup_context(index),
-                    ids.packed[index],
+                    ids.of_stack(index),
                 )
             state.record_read(index, fence)
             for feature, array in zip(features, arrays, strict=True):

@@ -74,9 +74,10 @@ def gradient_batches(
             arrays.append(_checked(feature.name, grad, shape))
     if not segments:
         return []
+    packed = ids.of_stack(index)
     batches = []
     for position in np.ndindex(ids.stacked_shape):
-        parts = jax.tree.map(operator.itemgetter(position), (ids.packed[index], arrays))
+        parts = jax.tree.map(operator.itemgetter(position), (packed, arrays))
         batches.append(GradientBatch(tuple(segments), *parts))
     return batches
 

@@ -50,6 +50,9 @@ class LocalEngine:
     def pack(self, features: Sequence[FeatureIds], size: int) -> Entries:
         return pack_entries(self.stack, features, size)
 
+    def route_traced(self, entries: Entries) -> Entries:
+        return entries
+
     def lookup(
         self,
         segments: tuple[Segment, ...],

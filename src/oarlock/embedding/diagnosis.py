@@ -41,7 +41,7 @@ def rows_not_finite(
         embedding._check_ids(batch)
     found: list[BadRow] = []
     for index, engine in enumerate(embedding._engines):
-        packed = [batch.packed[index] for batch in batches if batch.features[index]]
+        packed = [batch.of_stack(index) for batch in batches if batch.features[index]]
         if not packed:
             continue
         packed = jax.tree.map(to_host, packed)

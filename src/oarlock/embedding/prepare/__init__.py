@@ -1,22 +1,28 @@
-"""Checks a batch of ids on the host, and packs it for the kernels.
+"""Checks a batch of ids, and packs it for the kernels.
 
-`check_feature_ids` brings each feature's ids into one form. `prepare_batch` has each stack's
-features packed together, and moves the result to the devices as `Ids`.
+`Preparer` takes one of three paths, which give the same results:
+
+- NumPy, which defines them. `check_feature_ids` brings each feature's ids into one form, and
+  `prepare_batch` has each stack's features packed together and moves them to the devices.
+- `_native` does all of that in one C++ call, for a batch that goes to one device.
+- `_traced` does it in XLA operations, for ids that are on the devices already.
 """
 
-from oarlock.embedding.prepare._batch import Packer, prepare_batch
-from oarlock.embedding.prepare._features import FeatureIds, check_feature_ids
+from oarlock.embedding.prepare._batch import Packer
+from oarlock.embedding.prepare._features import FeatureIds, check_feature_ids, share_shape
 from oarlock.embedding.prepare._ids import FeatureShape, Ids
 from oarlock.embedding.prepare._packing import bag_scales, count_entries, pack_entries
+from oarlock.embedding.prepare._preparer import Preparer
 
 __all__ = [
     "FeatureIds",
     "FeatureShape",
     "Ids",
     "Packer",
+    "Preparer",
     "bag_scales",
     "check_feature_ids",
     "count_entries",
     "pack_entries",
-    "prepare_batch",
+    "share_shape",
 ]

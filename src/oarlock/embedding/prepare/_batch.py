@@ -1,18 +1,38 @@
 """Has each stack's features packed together, and moves the batch to the devices."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock._base.types import PyTree
 from oarlock.embedding._mesh import TableMesh
+from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import Stack
+from oarlock.embedding.kernels import Entries
+from oarlock.embedding.prepare._buffer import join
 from oarlock.embedding.prepare._features import FeatureIds
 from oarlock.embedding.prepare._ids import FeatureShape, Ids
 from oarlock.embedding.prepare._processes import agree_on_shapes
 from oarlock.runtime.placing import from_local
+
+
+class _OfFeature(Protocol):
+    @property
+    def feature(self) -> Feature: ...
+
+
+_Item = TypeVar("_Item", bound=_OfFeature)
+
+
+class JoinedBatch(NamedTuple):
+    """A packed batch for one device, in one buffer on the host."""
+
+    #: The `packed`, `lengths` and `counts` of `Ids`, with a span for each array.
+    spans: PyTree
+    buffer: NDArray[np.int32]
+    features: tuple[tuple[FeatureShape, ...], ...]
 
 
 class Packer(Protocol):
@@ -29,6 +49,9 @@ class Packer(Protocol):
         On a mesh of several devices, every array has a first axis of those devices.
         """
 
+    def route_traced(self, entries: Entries) -> PyTree:
+        """Turns one device's traced bags into its part of what `pack` returns."""
+
 
 def prepare_batch(
     packers: Sequence[Packer], mesh: TableMesh | None, features: list[FeatureIds], layout: str
@@ -41,7 +64,7 @@ def prepare_batch(
         features: The checked ids of each feature that is in the batch.
         layout: The digest by which the `Embedding` will recognise the result.
     """
-    by_stack = _group_by_stack(packers, features)
+    by_stack = group_by_stack(packers, features)
     sizes = [
         packer.count_entries(group) if group else 0
         for packer, group in zip(packers, by_stack, strict=True)
@@ -49,7 +72,7 @@ def prepare_batch(
     processes = 1 if mesh is None else mesh.num_devices // mesh.num_local_devices
     if processes > 1:
         features, sizes = agree_on_shapes(features, sizes)
-        by_stack = _group_by_stack(packers, features)
+        by_stack = group_by_stack(packers, features)
 
     packed = [
         packer.pack(group, size) if group else None
@@ -63,8 +86,8 @@ def prepare_batch(
     )
     shapes = tuple(tuple(_global_shape(ids, processes) for ids in group) for group in by_stack)
 
-    if mesh is None:
-        return jax.device_put(Ids(packed, lengths, counts, shapes, layout))
+    if mesh is None or mesh.num_devices == 1:
+        return place_joined(JoinedBatch(*join((packed, lengths, counts)), shapes), mesh, layout)
     # Sequence lengths divide between devices as their bags do, unless `output_shape` has regrouped
     # the bags.
     lengths_divide = processes > 1 or all(len(x) % mesh.num_devices == 0 for x in lengths.values())
@@ -72,14 +95,21 @@ def prepare_batch(
         from_local(packed, mesh.batch_sharding),
         from_local(lengths, mesh.batch_sharding if lengths_divide else mesh.replicated),
         from_local(counts, mesh.replicated),
+        None,
         shapes,
         layout,
     )
 
 
-def _group_by_stack(
-    packers: Sequence[Packer], features: Sequence[FeatureIds]
-) -> list[list[FeatureIds]]:
+def place_joined(batch: JoinedBatch, mesh: TableMesh | None, layout: str) -> Ids:
+    """Moves a batch to the only device of a mesh, or to the default device."""
+    packed, lengths, counts = batch.spans
+    buffer = from_local(batch.buffer, None if mesh is None else mesh.replicated)
+    return Ids(packed, lengths, counts, buffer, batch.features, layout)
+
+
+def group_by_stack(packers: Sequence[Packer], features: Sequence[_Item]) -> list[list[_Item]]:
+    """Returns, for each stack, those of the features that read it."""
     groups = []
     for packer in packers:
         tables = packer.stack.first_rows

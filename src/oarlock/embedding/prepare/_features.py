@@ -1,17 +1,20 @@
 """Checks one feature's ids on the host, and brings arrays, bags and sequences into one form."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
 
 from oarlock._base.bags import Bags, starts_of
+from oarlock._base.checks import check_divides
 from oarlock._base.id_checks import checked_bags, integers, invalid_ids
 from oarlock._base.types import HostArray
-from oarlock._compat import is_traced
 from oarlock.embedding._specs import MAX_IDS, Feature
+
+#: What a user gives for one feature.
+GivenIds: TypeAlias = npt.ArrayLike | Bags
 
 
 class FeatureIds(NamedTuple):
@@ -38,21 +41,76 @@ class FeatureIds(NamedTuple):
     truncated_count: int = 0
 
 
-def check_feature_ids(name: str, feature: Feature, given: npt.ArrayLike | Bags) -> FeatureIds:
+def check_feature_ids(name: str, feature: Feature, given: GivenIds) -> FeatureIds:
     """Checks the ids that a user gave for a feature, in their own integer type.
 
     Raises:
-        TypeError: If they are traced, or are not integers.
+        TypeError: If they are not integers.
         ValueError: If they break a limit of the feature or its table, or bags are malformed.
     """
     what = f"Feature {name!r}"
-    if is_traced(given.values if isinstance(given, Bags) else given):
-        raise TypeError(f"{what}: prepare runs on the host. Call it before the jitted step.")
     if isinstance(given, Bags):
         bags = checked_bags(what, given)
         return _from_bags(what, _checked_against_table(what, name, feature, bags.values), bags)
     array = integers(f"{what}: ids", given)
-    return _from_array(what, _checked_against_table(what, name, feature, array))
+    ids = _checked_against_table(what, name, feature, array)
+    return ids._replace(shape=shape_of_array(what, feature, array.shape))
+
+
+def shape_of_array(what: str, feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape of the vectors of an array of ids, without `dim`."""
+    if feature.max_sequence_length:
+        raise ValueError(
+            f"{what} has a max_sequence_length, so it takes Bags(values, lengths), not an array."
+        )
+    output_shape = feature.output_shape
+    if output_shape is None:
+        return shape
+    if math.prod(output_shape) != math.prod(shape):
+        raise ValueError(f"{what}: ids of shape {shape} do not fill output_shape {output_shape}.")
+    return output_shape
+
+
+def shape_of_bags(
+    what: str, feature: Feature, lengths_shape: tuple[int, ...], *, has_weights: bool
+) -> tuple[tuple[int, ...], int]:
+    """Returns the shape of the bags' vectors, and the length of a sequence or 0 if they pool."""
+    bags = math.prod(lengths_shape)
+    if feature.output_shape is None:
+        length = feature.max_sequence_length
+        shape = (*lengths_shape, length) if length else lengths_shape
+    else:
+        shape = feature.output_shape
+        vectors = math.prod(shape)
+        if not bags or vectors % bags:
+            raise ValueError(
+                f"{what}: output_shape {shape} holds {vectors} vectors, which is no multiple of "
+                f"the {bags} bags."
+            )
+        length = vectors // bags if vectors > bags else 0
+    if length and has_weights:
+        raise ValueError(f"{what} is a sequence, and a sequence takes no weights.")
+    check_size(what, bags * length)
+    return shape, length
+
+
+def share_shape(name: str, shape: tuple[int, ...], devices: int) -> tuple[int, ...]:
+    """Returns the shape of one device's share of a feature's vectors, cut along the first axis."""
+    batch = shape[0] if shape else 1
+    check_divides(
+        f"Feature {name!r}: a batch", batch, devices, ", padding with empty bags if need be"
+    )
+    return (batch // devices, *shape[1:])
+
+
+def check_id_limit(what: str, feature: Feature, size: int) -> None:
+    """Refuses pooled bags with more ids than the feature allows."""
+    limit = feature.max_ids_per_batch
+    if limit is not None and size > limit:
+        raise ValueError(
+            f"{what}: the batch has {size} ids, over max_ids_per_batch={limit}. "
+            "Raise that limit or use a smaller batch."
+        )
 
 
 def check_size(what: str, size: int) -> None:
@@ -78,58 +136,18 @@ def _checked_against_table(what: str, name: str, feature: Feature, array: HostAr
     )
 
 
-def _from_array(what: str, ids: FeatureIds) -> FeatureIds:
-    if ids.feature.max_sequence_length:
-        raise ValueError(
-            f"{what} has a max_sequence_length, so it takes Bags(values, lengths), not an array."
-        )
-    output_shape = ids.feature.output_shape
-    if output_shape is None:
-        return ids
-    if math.prod(output_shape) != len(ids.values):
-        raise ValueError(
-            f"{what}: ids of shape {ids.shape} do not fill output_shape {output_shape}."
-        )
-    return ids._replace(shape=output_shape)
-
-
 def _from_bags(what: str, ids: FeatureIds, bags: Bags) -> FeatureIds:
-    shape, sequence_length = _vector_shape(what, ids.feature, bags.lengths.shape)
-    if sequence_length:
-        return _as_sequences(what, ids._replace(shape=shape), bags, sequence_length)
-    limit = ids.feature.max_ids_per_batch
-    if limit is not None and len(ids.values) > limit:
-        raise ValueError(
-            f"{what}: the batch has {len(ids.values)} ids, over max_ids_per_batch={limit}. "
-            "Raise that limit or use a smaller batch."
-        )
+    has_weights = bags.weights is not None
+    shape, length = shape_of_bags(what, ids.feature, bags.lengths.shape, has_weights=has_weights)
+    if length:
+        return _as_sequences(ids._replace(shape=shape), bags, length)
+    check_id_limit(what, ids.feature, len(ids.values))
     return ids._replace(shape=shape, lengths=bags.lengths.ravel(), weights=bags.weights)
 
 
-def _vector_shape(
-    what: str, feature: Feature, bags_shape: tuple[int, ...]
-) -> tuple[tuple[int, ...], int]:
-    """Returns the shape of the bags' vectors, and the length of a sequence or 0 if they pool."""
-    if feature.output_shape is None:
-        if feature.max_sequence_length:
-            return (*bags_shape, feature.max_sequence_length), feature.max_sequence_length
-        return bags_shape, 0
-    vectors = math.prod(feature.output_shape)
-    bags = math.prod(bags_shape)
-    if not bags or vectors % bags:
-        raise ValueError(
-            f"{what}: output_shape {feature.output_shape} holds {vectors} vectors, which is no "
-            f"multiple of the {bags} bags."
-        )
-    return feature.output_shape, vectors // bags if vectors > bags else 0
-
-
-def _as_sequences(what: str, ids: FeatureIds, bags: Bags, length: int) -> FeatureIds:
+def _as_sequences(ids: FeatureIds, bags: Bags, length: int) -> FeatureIds:
     """Cuts or pads each bag to `length` positions, and makes a bag of one id of each position."""
-    if bags.weights is not None:
-        raise ValueError(f"{what} is a sequence, and a sequence takes no weights.")
     lengths = bags.lengths.ravel()
-    check_size(what, len(lengths) * length)
     has_id = np.arange(length) < lengths[:, None]
     kept = (starts_of(lengths)[:, None] + np.arange(length))[has_id]
     values = np.zeros(has_id.shape, np.int32)

@@ -82,6 +82,9 @@ class ShardedEngine:
         shares = _routing.split_by_device(features, self._mesh.num_local_devices)
         return _routing.route(self.stack, self._placement, shares, size)
 
+    def route_traced(self, entries: Entries) -> RoutedEntries:
+        return _routing.route_traced(self.stack, self._placement, entries)
+
     def lookup(
         self,
         segments: tuple[Segment, ...],
@@ -249,10 +252,11 @@ class ShardedEngine:
 
     def _request(self, segments: Sequence[Segment], routed: RoutedEntries) -> Request:
         """Returns this device's request, with a capacity that suits the busiest shard."""
-        size = len(routed.distinct_rows)
+        rows, shard_offsets = jnp.asarray(routed.distinct_rows), jnp.asarray(routed.shard_offsets)
+        size = len(rows)
         if self.stack.config.updates_idle_rows:
             # There must be only one round: a row that waited for another would be taken for idle.
-            return Request(routed.distinct_rows, routed.shard_offsets, capacity=size)
+            return Request(rows, shard_offsets, capacity=size)
         num_shards = self._mesh.num_shards
         locations = {
             first_row: self._placement.locations[table]
@@ -265,7 +269,7 @@ class ShardedEngine:
             bags_by_shard[shards] += segment.bags / location.stride
         expected_rows = size * bags_by_shard.max() / max(bags_by_shard.sum(), 1)
         capacity = exchange_capacity(expected_rows, size)
-        return Request(routed.distinct_rows, routed.shard_offsets, capacity)
+        return Request(rows, shard_offsets, capacity)
 
     def _local_segments(self, segments: Sequence[Segment], size: int) -> tuple[Segment, ...]:
         """Returns one device's share of the segments, which read its small table of `size` rows."""

@@ -1,4 +1,5 @@
-// The entry points that XLA calls. Shapes and offsets are checked here, and ids in the kernels.
+// The entry points that XLA calls, and at the end those that Python calls. Shapes and offsets are
+// checked here, and ids in the kernels.
 
 #include <algorithm>
 #include <cstring>
@@ -7,8 +8,10 @@
 
 #include "dots.h"
 #include "lookup.h"
+#include "pack.h"
 #include "pages.h"
 #include "parallel.h"
+#include "route.h"
 #include "update.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -283,6 +286,29 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_dots_gradient, DotsGradient,
 
 extern "C" int oarlock_lanes() { return SupportedLanes(); }
 extern "C" const char* oarlock_jaxlib() { return OARLOCK_JAXLIB; }
+
+// Returns false if the batch is bad, or if memory ran out.
+extern "C" bool oarlock_pack(const StackSpec* stacks, int64_t stack_count, const FeatureSpec* specs,
+                             const FeatureArrays* arrays, int32_t* buffer, int64_t lanes) {
+  try {
+    const int usable_lanes = std::min(static_cast<int>(lanes), SupportedLanes());
+    return PackBatch(stacks, stack_count, specs, arrays, buffer, usable_lanes);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+// Returns false if memory ran out.
+extern "C" bool oarlock_route(const RoutedTable* tables, int64_t table_count, int64_t stack_rows,
+                              int64_t shards, int64_t size, int32_t* rows, int32_t* distinct_rows,
+                              int32_t* shard_offsets) {
+  try {
+    Route({tables, table_count, stack_rows, shards}, rows, size, distinct_rows, shard_offsets);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
 
 #pragma GCC visibility pop
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 
@@ -30,6 +31,10 @@ class Library:
     lanes: int
     #: The name of the instruction set, or why the kernels cannot be used.
     detail: str
+    #: The functions of `ffi.cc` that prepare ids on the host, or None where NumPy has to. They run
+    #: without the GIL.
+    pack: Callable[..., bool] | None = None
+    route: Callable[..., bool] | None = None
 
     @property
     def is_loaded(self) -> bool:
@@ -62,7 +67,22 @@ def load() -> Library:
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     lanes = library.oarlock_lanes()
-    return Library(lanes, _INSTRUCTION_SETS[lanes])
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    return Library(
+        lanes,
+        _INSTRUCTION_SETS[lanes],
+        pack=_host_function(library, "oarlock_pack", pointer, integer, *[pointer] * 3, integer),
+        route=_host_function(library, "oarlock_route", pointer, *[integer] * 4, *[pointer] * 3),
+    )
+
+
+def _host_function(library: ctypes.CDLL, name: str, *arguments: type) -> Callable[..., bool] | None:
+    # An editable install may have a build that is older than its Python code.
+    function = getattr(library, name, None)
+    if function is not None:
+        function.argtypes = arguments
+        function.restype = ctypes.c_bool
+    return function
 
 
 def _release_numbers(version: str) -> list[int]:

@@ -1,10 +1,10 @@
-// Groups a batch's entries by row, with a radix sort. Unlike a hash table it has no branch to
-// mispredict, and rows in rising order miss fewer cache lines and pages.
+// Groups a batch's entries by row.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
+#include "sort.h"
 #include "table.h"
 
 namespace oarlock {
@@ -26,11 +26,6 @@ class Groups {
     float weight;
   };
 
-  struct Term {
-    uint32_t id;  // the row within its table
-    uint32_t source;
-  };
-
   // The sorted terms, in the form that SumRows adds up.
   struct Terms {
     const Term* terms;
@@ -45,7 +40,7 @@ class Groups {
     const Segment& table = *share.segments->front();
     first_row_ = table.first_row;
     const int64_t count = Collect(batch, share, dim);
-    Sort(count, table.rows);
+    SortTerms(terms_, spare_, count, table.rows);
     Divide(count);
   }
 
@@ -57,15 +52,6 @@ class Groups {
 
  private:
   static constexpr int64_t kLookAhead = 12;
-  static constexpr int kMaxDigitBits = 11;
-
-  template <class T>
-  static T* AtLeast(std::vector<T>& buffer, int64_t size) {
-    if (static_cast<int64_t>(buffer.size()) < size) buffer.resize(size);
-    return buffer.data();
-  }
-
-  static int BitWidth(uint64_t value) { return 64 - __builtin_clzll(value | 1); }
 
   // Makes a term for each entry whose row is in the share, and returns their number.
   int64_t Collect(const Batch& batch, const Share& share, int64_t dim) {
@@ -103,32 +89,6 @@ class Groups {
       }
     }
     return count;
-  }
-
-  // Sorts the terms by id, from the lowest digit up. With few terms it uses small digits, because
-  // each pass has to clear a counter for every value of a digit.
-  void Sort(int64_t count, int64_t rows) {
-    const int id_bits = std::min(BitWidth(rows - 1), 31);
-    const int most = std::clamp(BitWidth(count), 4, kMaxDigitBits);
-    const int passes = (id_bits + most - 1) / most, bits = (id_bits + passes - 1) / passes;
-    const uint32_t mask = (1u << bits) - 1;
-    uint32_t cursors[1 << kMaxDigitBits];
-    for (int shift = 0; shift < id_bits; shift += bits) {
-      const Term* from = terms_.data();
-      Term* to = AtLeast(spare_, count);
-      std::fill_n(cursors, mask + 1, 0);
-      for (int64_t i = 0; i < count; ++i) ++cursors[from[i].id >> shift & mask];
-      for (uint32_t digit = 0, start = 0; digit <= mask; ++digit) {
-        const uint32_t size = cursors[digit];
-        cursors[digit] = start;
-        start += size;
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        const Term term = from[i];
-        to[cursors[term.id >> shift & mask]++] = term;
-      }
-      terms_.swap(spare_);
-    }
   }
 
   // Finds where each run of equal ids starts, and pads the terms for the look-ahead.
