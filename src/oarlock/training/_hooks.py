@@ -43,7 +43,7 @@ class Hook:
         """Runs after each of the trainer's validations. `record` is its line in metrics.jsonl."""
 
     def before_save(self, step: int) -> None:
-        """Runs on the writing thread before a step's checkpoint is written, while training goes on."""
+        """Runs on the writing thread before a step is written, while training goes on."""
 
     def after_save(self, step: int, path: str | Path) -> None:
         """Runs on the writing thread once a step's checkpoint is whole at `path`, a Path or URL."""
