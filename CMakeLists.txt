@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(oarlock LANGUAGES NONE)
 
 option(OARLOCK_SANITIZE "Build the kernels with AddressSanitizer and UBSan" OFF)
+option(OARLOCK_CUDA "Build the CUDA kernels if nvcc is found" ON)
 set(KERNELS oarlock/embedding/kernels)
 
 include(CheckLanguage)
@@ -38,3 +39,13 @@ if(OARLOCK_SANITIZE)
 endif()
 
 install(TARGETS oarlock_kernels DESTINATION ${KERNELS})
+
+if(OARLOCK_CUDA AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_program(OARLOCK_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  add_custom_target(oarlock_cuda ALL VERBATIM
+    COMMAND "${CMAKE_COMMAND}" "-DNVCC=${OARLOCK_NVCC}" "-DJAXLIB_FOLDER=${JAXLIB_FOLDER}"
+            "-DJAXLIB_VERSION=${JAXLIB_VERSION}"
+            -P "${PROJECT_SOURCE_DIR}/src/${KERNELS}/cuda/build.cmake")
+  install(FILES "${PROJECT_BINARY_DIR}/liboarlock_cuda.so" "${PROJECT_BINARY_DIR}/no_cuda.txt"
+          DESTINATION ${KERNELS} OPTIONAL)
+endif()

@@ -3,19 +3,21 @@ PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet -c constraints.txt
-KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/kernels/*/*.,h cc cu cuh))
+KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/kernels/*/*.,h cc cu cuh cmake options))
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality retraining tpu-compile
+.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality retraining tpu-compile \
+	cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# After `make gpu-prepare` the environment has the build tools, so a rebuild needs no network.
 $(VENV)/.oarlock: pyproject.toml constraints.txt $(KERNEL_SOURCES) | $(BIN)/python
-	$(PIP) --no-deps --editable .
+	$(PIP) --no-deps $(if $(wildcard $(VENV)/.gpu),--no-build-isolation) --editable .
 	touch $@
 
 # Apart from the package, so that `make -j2` installs them while the kernels compile.
@@ -57,7 +59,8 @@ test-all: lint
 # Builds a second copy of the package, since Python must load the sanitizers' runtime first.
 SANITIZED := build/sanitized
 sanitize: install $(VENV)/.tools
-	$(PIP) --no-deps --upgrade --target $(SANITIZED) -Ccmake.define.OARLOCK_SANITIZE=ON .
+	$(PIP) --no-deps --upgrade --target $(SANITIZED) \
+		-Ccmake.define.OARLOCK_SANITIZE=ON -Ccmake.define.OARLOCK_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 \
 	OARLOCK_TEST_LIBRARY=$(SANITIZED)/oarlock/embedding/kernels/liboarlock_kernels.so \
@@ -96,3 +99,26 @@ retraining: install flights.csv
 tpu-compile: install
 	$(PIP) --no-deps --upgrade --target build/libtpu "libtpu==0.0.42.*"
 	PYTHONPATH=build/libtpu unshare --map-root-user --net $(BIN)/python benchmarks/for_tpu.py
+
+JAX_CUDA ?= cuda13
+JAX_VERSION := import jax; print(jax.__version__)
+
+# Needs nvcc but no card. It prints each kernel's registers and fails if one spills, and then
+# compiles whole steps for an H100.
+cuda-compile: install
+	mkdir -p build/cuda
+	cd src/oarlock/embedding/kernels/cuda && \
+	nvcc --options-file nvcc.options --compile *.cu --output-directory "$(CURDIR)/build/cuda" \
+		--ptxas-options=--verbose,--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
+	$(PIP) --no-deps --upgrade --target build/jax-cuda \
+		$(foreach part,plugin pjrt,jax-$(JAX_CUDA)-$(part)==$$($(BIN)/python -c '$(JAX_VERSION)'))
+	PYTHONPATH=build/jax-cuda $(BIN)/python benchmarks/for_gpu.py
+
+$(VENV)/.gpu: constraints.txt | $(VENV)/.dependencies
+	$(PIP) "jax[$(JAX_CUDA)]" torch scikit-build-core cmake ninja
+	touch $@
+
+gpu-prepare: install $(VENV)/.tools $(VENV)/.gpu
+
+gpu: gpu-prepare
+	tests/gpu.sh $(BIN)/python

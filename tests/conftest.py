@@ -13,8 +13,14 @@ from hypothesis import HealthCheck, Phase, settings
 from oarlock.cli import main
 from oarlock.embedding.kernels.cpu import library as _library
 from oarlock.testing._backends import request_virtual_devices
+from tests.embedding.kernels.cuda import emulator
 
-pytest_plugins = ["pytester", "tests.compiling", "tests.selection"]
+pytest_plugins = [
+    "pytester",
+    "tests.compiling",
+    "tests.selection",
+    "tests.embedding.kernels.cuda.plugin",
+]
 
 # For the calibration and compiled programs. Workers and subprocesses inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -39,12 +45,16 @@ if path := os.environ.get("OARLOCK_TEST_LIBRARY"):
     _library.PATH = Path(path).absolute()
 
 
-@pytest.fixture(params=["native", "xla"])
-def kernels(request, backend):
-    """Each kernel back end that the device has."""
-    if request.param == "native" and backend.device.platform != "cpu":
-        pytest.skip("the C++ kernels are for CPUs")
-    return request.param
+@pytest.fixture(params=["native", "xla", "cuda", "cuda-reversed"])
+def kernels(request, backend, monkeypatch):
+    """Each kernel back end that the device has. A CPU emulates CUDA, in both thread orders."""
+    name, _, order = request.param.partition("-")
+    platform = backend.device.platform
+    if name == "cuda" and platform == "cpu":
+        emulator.install(monkeypatch, is_reversed=order == "reversed")
+    elif request.param not in ("xla", {"cpu": "native", "gpu": "cuda"}.get(platform)):
+        pytest.skip(f"a {platform.upper()} has no such kernels")
+    return name
 
 
 @pytest.fixture

@@ -56,8 +56,8 @@ class Embedding:
             devices, and tables as each one's `sharding` says.
         axis: The mesh axis that tables are split along; the other axes hold copies. It may be
             left out if there is only one.
-        kernels: On a CPU, "native" (C++), "xla", or "auto" for native where it is installed.
-            Other devices always use XLA.
+        kernels: "native" for C++ on a CPU, "cuda" for CUDA on an NVIDIA GPU, "xla", or "auto" for
+            native where it is installed. Whatever those do not serve runs on XLA.
         traffic: What a step will do, for choosing where `sharding` is None, and for refusing at
             once a job that would not fit. Without it, the choice is for 4,096 examples a device
             and ids that follow Zipf's law.

@@ -57,5 +57,5 @@ def test_auto_takes_only_a_default_back_end(marked):
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones(marked):
-    with pytest.raises(ValueError, match="one of 'auto', 'marked', 'native', 'xla'; got 'cuda'"):
-        kernels.select("cuda")
+    with pytest.raises(ValueError, match="'marked', 'native', 'cuda', 'xla'; got 'rocm'"):
+        kernels.select("rocm")

@@ -3,13 +3,14 @@
 from oarlock._base.checks import check_choice
 from oarlock.embedding.kernels.base import TableKernels
 from oarlock.embedding.kernels.cpu import CpuKernels
+from oarlock.embedding.kernels.cuda import CudaKernels
 from oarlock.embedding.kernels.xla import XlaKernels
 from oarlock.optim import Optimizer
 
 #: It runs whatever no other back end can.
 FALLBACK: TableKernels = XlaKernels()
 #: Every back end, the most preferred first.
-BACKENDS: list[TableKernels] = [CpuKernels(), FALLBACK]
+BACKENDS: list[TableKernels] = [CpuKernels(), CudaKernels(), FALLBACK]
 
 
 def select(choice: str) -> tuple[TableKernels, ...]:
@@ -35,12 +36,15 @@ def describe(platform: str) -> tuple[str, str]:
     Returns:
         The back end's name, and a phrase that says what it is or why no better one runs.
     """
-    reason = f"the C++ kernels are for CPUs, and this is a {platform.upper()}"
+    reason = f"Oarlock has no others for a {platform.upper()}"
     for backend in BACKENDS:
-        if backend.platform == platform and backend.is_default:
-            is_available, reason = backend.availability()
-            if is_available:
-                return backend.name, reason
+        if backend.platform != platform:
+            continue
+        is_available, reason = backend.availability()
+        if is_available and backend.is_default:
+            return backend.name, reason
+        if is_available:
+            reason = f'kernels="{backend.name}", {reason}, is available but is not yet the default'
     return FALLBACK.name, reason
 
 

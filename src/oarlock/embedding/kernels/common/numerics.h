@@ -1,5 +1,5 @@
-// Scalar functions for both C++ and CUDA. They have no branches or library calls, so that loops over
-// them vectorise, and so that a CPU and a GPU compute the same bits.
+// Scalar functions for both C++ and CUDA. They have no branches or library calls, so that loops
+// over them vectorise, and so that a CPU and a GPU compute the same bits.
 #pragma once
 
 #include <cmath>
@@ -60,10 +60,22 @@ OARLOCK_SHARED float Pow(float x, float exponent) {
   const float e = static_cast<float>(static_cast<int32_t>(bits >> 23) - 127);
   const float m = BitCast<float>((bits & 0x007fffffu) + 0x3f3504f3u);
   const float s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
-  const float log_m = s * (2.0f + s2 * (2.0f / 3 + s2 * (0.4f + s2 * (2.0f / 7 + s2 * (2.0f / 9)))));
+  const float log_m =
+      s * (2.0f + s2 * (2.0f / 3 + s2 * (0.4f + s2 * (2.0f / 7 + s2 * (2.0f / 9)))));
   float power, fraction;
   SplitExp(exponent * (e * 0.693147181f + log_m), power, fraction);
   return power * fraction + power + (x - x);
+}
+
+// The negative share by which l2 changes a weight while the clock moves by `elapsed`.
+// `accumulator` is Adagrad's, or 1 for SGD.
+OARLOCK_SHARED float DecayLoss(float elapsed, float accumulator) {
+  return Expm1(-elapsed / std::sqrt(accumulator));
+}
+
+// Rounds to the nearest of the levels from `lower` to `upper`, `step` apart. Halves go up.
+OARLOCK_SHARED float Quantize(float x, float lower, float upper, float step) {
+  return std::floor((Clip(x, lower, upper) - lower) / step + 0.5f) * step + lower;
 }
 
 // Mix and Noise, and the 16-bit conversions below, match ../bits.py bit for bit.
@@ -78,7 +90,9 @@ OARLOCK_SHARED uint32_t Noise(uint32_t mixed_row, uint32_t column) {
 }
 
 struct BFloat16 {
-  static OARLOCK_SHARED float Widen(uint16_t stored) { return BitCast<float>(uint32_t{stored} << 16); }
+  static OARLOCK_SHARED float Widen(uint16_t stored) {
+    return BitCast<float>(uint32_t{stored} << 16);
+  }
 
   static OARLOCK_SHARED uint16_t Round(float x, uint32_t noise) {
     const uint32_t rounded = (BitCast<uint32_t>(x) + (noise >> 16)) >> 16;

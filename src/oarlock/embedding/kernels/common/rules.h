@@ -1,5 +1,5 @@
-// Fused forms of the rules in oarlock.optim, which define them and which the tests compare with. The
-// C++ and the CUDA kernels both use them.
+// Fused forms of the rules in oarlock.optim, which define them and which the tests compare with.
+// The C++ and the CUDA kernels both use them.
 //
 // A rule works on `Columns`: some columns of one row, which each back end holds in its own way.
 //   w[j], g[j], slots[s][j]  the weight, the summed gradient and the slots of column j
@@ -15,7 +15,7 @@
 
 namespace oarlock {
 
-// In the order of _RULES in _rules.py.
+// In the order of _RULES in rules.py.
 enum class Rule : int32_t {
   kSGD,
   kMomentum,
@@ -28,7 +28,7 @@ enum class Rule : int32_t {
   kFTRL,
 };
 
-// The hyperparameters at one step. `own` holds those of the rule, as _rules.py lists them.
+// The hyperparameters at one step. `own` holds those of the rule, as rules.py lists them.
 struct Hyper {
   float learning_rate, weight_decay;
   float gradient_lower, gradient_upper, weight_lower, weight_upper;
