@@ -218,3 +218,11 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(oarlock, folder, tmp_pa
     oarlock("export", folder / "run", "--out", tmp_path / "modèle")
     terminal.flush()
     assert rb"mod\xe8le" in terminal.buffer.getvalue()
+
+
+def test_an_escape_code_in_a_name_never_reaches_the_terminal(oarlock, folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run\x1b[2J")
+    data = shutil.copy(folder / "train.csv", tmp_path / "\x1b[31m.csv")
+    said = oarlock("train", data, "--label=clicked", "--out", run).out
+    said += oarlock("predict", run, data, "--out", tmp_path / "\x1b[0m.csv").out
+    assert "\x1b" not in said and r"\x1b[31m.csv" in said

@@ -5,6 +5,7 @@ import struct
 import pyarrow as pa
 
 from oarlock.data.cells import TEXT, Cells
+from oarlock.data.scanning import read_chunks
 from oarlock.data.sources import ReadHints, open_sources
 from oarlock.data.sources._tfrecord import PROTOS
 from oarlock.data.tfrecord import checksum
@@ -17,14 +18,13 @@ def cells(values):
 def read(data, content=None, expected=()):
     """Every column as a list. With `content`, that is first written to `data`."""
     if content is not None:
-        data.parent.mkdir(exist_ok=True)
+        data.parent.mkdir(parents=True, exist_ok=True)
         data.write_bytes(content.encode() if isinstance(content, str) else content)
     columns = {}
     with open_sources(data, ReadHints(*expected)) as sources:
-        for source in sources:
-            for chunk in source.chunks(source.columns):
-                for name, column in chunk.items():
-                    columns.setdefault(name, []).extend(column.by_row().to_pylist())
+        for chunk in read_chunks(sources, sources[0].columns, notations={}):
+            for name, column in chunk.items():
+                columns.setdefault(name, []).extend(column.by_row().to_pylist())
     return columns
 
 

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import pickle
 import tempfile
 
 import numpy as np
@@ -77,8 +78,6 @@ def test_shards_may_be_empty_and_have_any_name(tmp_path):
     for number, rows in enumerate([[{"a": 1, "rare": 5}], [], [{"a": 2}]]):
         write(tmp_path / "x.tfrecord", rows).rename(tmp_path / f"train-{number}")
     columns = {"a": int, "rare": int}
-    with pytest.raises(ValueError, match="give its format"):
-        rows_of(tmp_path, columns)
     shards = []
     with pytest.warns(UserWarning, match="train-1 is empty|no rows in|No record of"):
         for shard in None, (0, 3), (1, 3), (2, 3):
@@ -156,6 +155,7 @@ def test_only_rows_without_any_cell_are_skipped(tmp_path):
 def test_mistakes(tmp_path):
     file = write(tmp_path / "a.jsonl", [{"item": 1}])
     (tmp_path / "header.csv").write_text("item\n")
+    (tmp_path / "nameless").write_text("{}\n")
     for cause, (data, columns, options) in {
         "No record of .* has 'itm'. Did you mean 'item'": (file, {"itm": int}, {}),
         "has no column 'itm'. Did you mean 'item'": (tmp_path / "header.csv", {"itm": int}, {}),
@@ -165,6 +165,7 @@ def test_mistakes(tmp_path):
         "from names to types": (file, ["item"], {}),
         "or a list of one": (file, {"item": list}, {}),
         "or leave it out of columns": ({"a": [{"b": 1}]}, {"a": int}, {}),
+        "give its format": (tmp_path / "nameless", {"item": int}, {}),
         "format must be one of": (file, {"item": int}, {"format": "xlsx"}),
         "leaves no batch": (file, {"item": int}, {"drop_remainder": True}),
         "2 shards need as many files": (file, {"item": int}, {"shard": (0, 2)}),
@@ -262,3 +263,24 @@ def test_a_trainer_resumes_within_an_epoch(tmp_path):
     for batch in [*reader(0), *reader(1)[:3]]:
         expected -= 0.2 * (expected - batch["y"].to_numpy().mean())
     assert actual == pytest.approx(expected)
+
+
+def test_an_error_in_one_of_many_small_files_names_that_file_and_its_row(tmp_path):
+    for number, rows in enumerate(["1,a\n2,b\n", "3,c\n,\nx,d\n", "4,e\n"]):
+        (tmp_path / f"{number}.csv").write_text("n,word\n" + rows)
+    with pytest.raises(ValueError, match=r"1\.csv: column 'n' in data row 3 has 'x'"):
+        rows_of(tmp_path, {"n": int})
+
+
+def test_an_epoch_has_what_grain_asks_of_a_source():
+    """That is a length, items by any kind of index, a text that repeats, and pickling."""
+    first, second = (ol.Reader(ROWS, COLUMNS, 2, shuffle=True) for _ in range(2))
+    source = first(1)
+    assert repr(source) == repr(second(1)) != repr(first(2))
+    pickled = pickle.dumps(source)
+    copy = pickle.loads(pickled)
+    assert [copy[np.int64(i)] for i in range(len(copy))] == list(source)
+    del first, source, copy
+    gc.collect()
+    with pytest.raises(OSError, match="while the original is alive"):
+        pickle.loads(pickled)

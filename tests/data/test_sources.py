@@ -1,8 +1,12 @@
+import bz2
 import gzip
+import io
 import json
+import lzma
 import os
 import subprocess
 import sys
+import zipfile
 from datetime import date
 from pathlib import Path
 
@@ -32,6 +36,13 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 RECORDS = b"".join(example(**row) for row in ROWS)
 
 
+def zipped(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return buffer.getvalue()
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -54,6 +65,21 @@ RECORDS = b"".join(example(**row) for row in ROWS)
         ("lines.ndjson.gz", gzip.compress(LINES.encode())),
         ("records.tfrecord", RECORDS),
         ("records.tfrecord.gz", gzip.compress(RECORDS)),
+        ("mixed.csv", CLEAN.replace("\n", "\r\n", 1).replace("2.25\n", "2.25\r")),
+        ("line-of-spaces.csv", "  \n" + CLEAN.replace("\n", "\n   \n")),
+        ("padded-quotes.csv", CLEAN.replace(",007,", ', "007" ,')),
+        ("excel-hint.csv", "sep=;\n" + CLEAN.replace(",", ";")),
+        ("unicode.txt", CLEAN.replace(",", "\t").encode("utf-16")),
+        ("big-endian.csv", ("\ufeff" + CLEAN).encode("utf-16-be")),
+        ("movielens.dat", CLEAN.replace(",", "::")),
+        ("t.csv.bz2", bz2.compress(CLEAN.encode())),
+        ("t.csv.xz", lzma.compress(CLEAN.encode())),
+        ("t.csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
+        ("t.zip", zipped({"in/t.csv": CLEAN, "__MACOSX/in/._t.csv": "x"})),
+        ("lines.zip", zipped({"t.jsonl": LINES})),
+        ("powershell.jsonl", LINES.encode("utf-16")),
+        ("data_tfrecord-00000-of-00001.gz", gzip.compress(RECORDS)),
+        ("nameless", RECORDS),
         ("y=9/it's [1].csv", CLEAN),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -103,17 +129,30 @@ LONG = "a,b\n" + "".join(f"{i},x{i}\n" for i in range(30_000))
         ("t.csv", "", "is empty"),
         ("t.csv", "\n\n", "is empty"),
         ("t.csv.gz", gzip.compress(b""), "is empty"),
-        ("t.csv", "a,b\n1,2\n3\n4,5\n", "Line: 3"),
-        ("t.csv", "a,b\n1,2\n3,4,5\n6,7,8\n9,1,2\n", "Line: 3"),
-        ("t.csv", LONG + '1,"cut', "Line: 30002"),
-        ("t.csv.gz", gzip.compress(LONG.encode())[:-900], "end of GZIP"),
+        ("t.csv", "a,b\n1,2\n3\n4,5\n", "line 3"),
+        ("t.csv", "a,b\n1,2\n3,4,5\n6,7,8\n9,1,2\n", "line 3"),
+        ("t.csv", LONG + '1,"cut', "line 30002: a quote"),
+        ("t.csv.gz", gzip.compress(LONG.encode())[:-900], "cut off"),
         ("t.csv", "a,b\n1,café\n".encode("latin-1"), "not UTF-8"),
-        ("t.csv", "a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
+        ("t.csv", (LONG + "1,café\n").encode("cp1252"), "line 30002: it is not UTF-8.*iconv"),
+        ("t.csv", "a,views,price,note\nx,2,447,170.05,\n", "line 2: .*4 cells, and this has 5"),
+        ("t.csv", 'a,b\r\n\r\n"x\r\ny",1\r\n1,2,3\r\n', "line 5: .*'1,2,3'"),
+        ("t.csv", 'a,b\n1,x\n2,"open\n3,y\n4,"z"\n', "line 3: a quote"),
+        ("t.csv", 'a,b\n1,"' + "x\n" * 1_500_000 + '"\n', "over 2,000,000"),
+        ("t.csv", "a;price\nx;1170\ny;1.170\n", "1.170 in column 'price' is ambiguous"),
+        ("t.csv.zst", pa.compress(LONG.encode(), "zstd", asbytes=True)[:-9], "cut off"),
+        ("t.zip", zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "has 2 files. Unpack"),
+        ("t.xlsx", zipped({"[Content_Types].xml": ""}), "spreadsheet. Save the sheet as CSV"),
+        ("t.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "spreadsheet"),
+        ("t.json", json.dumps(ROWS, indent=2), "JSON array.*jq"),
+        ("t.ffm", "1 0:12:1 1:7:0.5\n0 0:3:1 1:8:1\n", "libffm.*Convert it"),
+        ("t.vw", "1 |user u7 |item price:3\n", "Vowpal Wabbit.*Convert it"),
+        ("t.vw", "-1 | price:.23 sqft:.25\n", "Vowpal Wabbit.*Convert it"),
         ("t.csv", "a;b\n0,5;1.076\n", "1.076 in column 'b' is ambiguous"),
         ("t.csv", "a,b,A\n1,2,3\n", "'A' twice"),
         ("t.parquet", "a,b\n1,2\n" * 9, "magic bytes"),
         ("t.csv", ",".join(f"c{i}" for i in range(1001)) + "\n", "limit of 1,000"),
-        ("t.csv", LONG + "1," + "x" * 3_000_000 + "\n", "2000000"),
+        ("t.csv", LONG + "1," + "x" * 3_000_000 + "\n", "over 2,000,000"),
         ("t.jsonl", '{"a": 1}\n{"a": 2\n', "line 2.*one JSON object"),
         ("t.jsonl", '{"a": 1}\n[2]\n', "line 2.*one JSON object"),
         ("t.jsonl", '{"a": {"b": 1}}\n', "'a' holds objects.*--ignore"),
@@ -177,8 +216,7 @@ def test_quotes_in_tab_separated_text_never_join_rows(tmp_path):
     rows = ['"Weird Al" song', '"open', '12" single"', '"said ""hi"""']
     content = '"title"\tn\n' + "".join(f"{row}\t1\n" for row in rows)
     assert read(tmp_path / "t.tsv", content)["title"] == [*rows[:3], 'said "hi"']
-    with pytest.raises(ValueError, match="cannot hold tabs or line breaks"):
-        read(tmp_path / "t.tsv", 'a\tb\n1\t2\n"x\ny"\t2\n')
+    assert read(tmp_path / "t.tsv", 'a\tb\n1\t2\n"x\ny\tz"\t2\n')["a"] == ["1", "x\ny\tz"]
 
 
 def test_parquet_names_are_read_as_written(tmp_path):
@@ -213,8 +251,8 @@ def test_a_format_is_one_class_and_one_entry(tmp_path, monkeypatch):
             self._table = pa.ipc.open_file(path.read_bytes()).read_all()
             self._set_header(self._table.column_names)
 
-        def _read(self, positions, max_rows):
-            for batch in self._table.select(positions).to_batches(max_rows):
+        def _read(self, positions):
+            for batch in self._table.select(positions).to_batches():
                 yield Block(len(batch), batch.columns)
 
     monkeypatch.setitem(FORMATS, "arrow", Format(r"\.arrow$", ArrowFileSource))

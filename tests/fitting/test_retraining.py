@@ -247,3 +247,25 @@ def test_daily_flights_do_not_spoil_the_model_and_its_figure_is_for_later_rows(
     # from scratch too. See docs/benchmarks.md.
     assert after["auc"] > before["auc"] - 0.005
     assert stale.validation["auc"] == pytest.approx(before["auc"], abs=0.04)
+
+
+def test_a_file_that_an_earlier_run_has_learned_from_never_counts_twice(oarlock, tmp_path):
+    logs = tmp_path / "logs"
+    logs.mkdir()
+
+    def train(day, *flags, status=0):
+        out = tmp_path / f"run-{day}"
+        return oarlock("train", logs, "--out", out, "--epochs=1", *flags, status=status)
+
+    pyarrow.csv.write_csv(dated_clicks(2000, [0, 1]), logs / "first.csv")
+    train(1, "--label=clicked", "--model=linear")
+    refused = train(2, "--init-from", tmp_path / "run-1", status=2)
+    assert "already learned from first.csv" in refused.err and "new rows" in refused.err
+
+    pyarrow.csv.write_csv(dated_clicks(1000, [2, 3]), logs / "second.csv")
+    said = train(2, "--init-from", tmp_path / "run-1").out
+    assert "first.csv, whose rows would count twice. They are skipped." in said
+    assert RunFolder(tmp_path / "run-2").inputs()["rows"] < 1000
+    assert "Resuming" in train(2, "--init-from", tmp_path / "run-1").out
+    refused = train(3, "--init-from", tmp_path / "run-2", status=2)
+    assert "first.csv and 1 more of the files" in refused.err

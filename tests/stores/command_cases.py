@@ -31,6 +31,8 @@ def test_from_data_in_a_store_to_predictions_in_a_store(oarlock, bucket, s3, tmp
         write_clicks(tmp_path / name, 300, seed=seed)
         s3.put_file(tmp_path / name, f"{data}/{name}")
     s3.pipe_file(f"{data}/_SUCCESS", b"")
+    # A store's console marks a new folder with such a key.
+    s3.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key="data/", Body=b"")
     local = [tmp_path / "a.csv", tmp_path / "b.csv"]
     oarlock("train", *local, "--out", tmp_path / "run", *QUICK)
     expected = oarlock("evaluate", tmp_path / "run", *local, "--json")
@@ -56,7 +58,8 @@ def test_from_data_in_a_store_to_predictions_in_a_store(oarlock, bucket, s3, tmp
     )
 
     options = "--init-from", run, "--out", f"{bucket}/next", "--epochs=1", "--json"
-    oarlock("train", f"{data}/b.csv", *options)
+    write_clicks(tmp_path / "c.csv", 300, seed=2)
+    oarlock("train", tmp_path / "c.csv", *options)
     assert run.encode() in s3.cat_file(f"{bucket}/next/config.toml")
     assert f"{bucket}/export already exists" in oarlock(
         "export", run, "--out", f"{bucket}/export", status=2

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from oarlock._base.checks import printable
 from oarlock.cli._common import Data, Json
 from oarlock.cli._figures import summary_lines
 from oarlock.cli._flags import Command
@@ -45,7 +46,7 @@ def _predict(
     from oarlock.serving.scoring import write_predictions
 
     rows = write_predictions(_open_model(run), data, out, keep or ())
-    print(f"Wrote {rows:,} predictions to {out}.")
+    print(f"Wrote {rows:,} predictions to {printable(out)}.")
 
 
 @app.command("export", cls=Command)
@@ -60,7 +61,7 @@ def _export(
     # A large model takes long to read, so this mistake is caught first.
     check_unused(out)
     _open_model(run).export(out, int8=int8)
-    print(f"Wrote {out}. In Python:\n  oarlock.serving.load({out!r}).predict(rows)")
+    print(f"Wrote {printable(out)}. In Python:\n  oarlock.serving.load({out!r}).predict(rows)")
 
 
 def _open_model(folder: str) -> "ReadyModel":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from oarlock._base.checks import printable
 from oarlock.cli._common import (
     Coordinator,
     Data,
@@ -154,12 +155,16 @@ def _print_ending(
 ) -> None:
     """Prints the kept model's figures, and the commands to type next."""
     kept = "the previous model" if result["kept"] == "previous" else f"epoch {result['epoch']}"
-    print(f"\nKept {kept} in {out}. On the validation rows:", *summary_lines(result), sep="\n  ")
+    print(
+        f"\nKept {kept} in {printable(out)}. On the validation rows:",
+        *summary_lines(result),
+        sep="\n  ",
+    )
     # The environment that holds the command need not be active.
     program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
     if has_profile:
         command = [*program, "profile", "report", out]
-        print(f"To see where the time went:\n  {shlex.join(command)}")
+        print(f"To see where the time went:\n  {printable(shlex.join(command))}")
     command = [
         *program,
         "predict",
@@ -168,7 +173,7 @@ def _print_ending(
         "--out",
         os.path.join(out, "predictions.csv"),
     ]
-    print(f"Next, score this or any other file:\n  {shlex.join(command)}")
+    print(f"Next, score this or any other file:\n  {printable(shlex.join(command))}")
 
 
 def _check_eval_files(arguments: list[str], data: list[str]) -> None:

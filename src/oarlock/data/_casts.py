@@ -64,13 +64,17 @@ def cast(column: ArrowColumn, dtype: pa.DataType, format_has_lists: bool) -> pa.
     Args:
         column: As the source stores it.
         dtype: The type to convert to.
-        format_has_lists: If it is false, a list is text with separators between its items.
+        format_has_lists: If it is false, cells are untidy text, and a list has separators between
+            its items.
 
     Raises:
         CellError: For the first row that does not fit.
     """
     array = contiguous(column)
     wants_lists = is_list(dtype)
+    if not format_has_lists:
+        cells = as_cells(array)
+        array = tidy(cells.array).take(cells.codes)
     if wants_lists and not format_has_lists:
         items, lengths = _flatten(pc.split_pattern(array, SEPARATOR), wants_lists)
         items = tidy(items)

@@ -3,7 +3,7 @@
 Each column of each chunk is one Arrow IPC stream in a scratch file, so it can be read alone.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class ColumnStore:
         self._chunks: list[_StoredChunk] = []
         self.rows = 0
         for chunk in chunks:
-            extents = {name: file.append(_serialize(cells)) for name, cells in chunk.items()}
+            extents = {name: file.append_batch(_to_batch(cells)) for name, cells in chunk.items()}
             end = self.rows + count_rows(chunk)
             self._chunks.append(_StoredChunk(slice(self.rows, end), extents))
             self.rows = end
@@ -47,47 +47,55 @@ class ColumnStore:
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[slice, Chunk]]:
         """Yields the named columns a chunk at a time, each with its range of row numbers."""
         for rows, extents in self._chunks:
-            yield rows, {name: _deserialize(self._file.read(extents[name])) for name in names}
+            yield rows, {name: _from_batch(self._file.read_batch(extents[name])) for name in names}
 
     def column(self, name: str) -> Iterator[Cells]:
         """Yields one column a chunk at a time."""
         return (chunk[name] for _, chunk in self.chunks([name]))
 
-    def draw_rows(self, seed: int, num_columns: int | None = None) -> NDArray[np.int64]:
-        """Returns sorted random row numbers for a sample of all columns, or of `num_columns`."""
-        if num_columns is None:
-            num_columns = len(self.columns)
-        size = min(self.rows, _MAX_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // num_columns)
+    def respell(self, name: str, spell: Callable[[pa.Array], pa.Array]) -> None:
+        """Replaces a column's distinct values by `spell` of them."""
+        for chunk, cells in zip(self._chunks, self.column(name), strict=True):
+            spelled = Cells.from_arrow(spell(cells.array))[cells.codes]
+            chunk.extents[name] = self._file.append_batch(_to_batch(spelled))
+
+    def draw_rows(
+        self, seed: int, num_columns: int | None = None, max_rows: int | None = None
+    ) -> NDArray[np.int64]:
+        """Returns sorted random row numbers for a sample.
+
+        It has `max_rows`, or else as many as suit all columns or `num_columns`.
+        """
+        if max_rows is None:
+            max_rows = min(
+                _MAX_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // (num_columns or len(self.columns))
+            )
+        size = min(self.rows, max_rows)
         return np.sort(np.random.default_rng([seed, 1]).choice(self.rows, size, replace=False))
 
     def take(self, names: Sequence[str], row_numbers: NDArray[np.int64]) -> Chunk:
         """Gathers the rows with these sorted numbers into one chunk."""
+        columns = in_parallel(lambda name: self.take_column(name, row_numbers), names)
+        return dict(zip(names, columns, strict=True))
 
-        def take_column(name: str) -> Cells:
-            parts = []
-            for rows, chunk in self.chunks([name]):
-                first, last = np.searchsorted(row_numbers, [rows.start, rows.stop])
-                parts.append(chunk[name][row_numbers[first:last] - rows.start].by_row())
-            return Cells.from_arrow(pa.chunked_array(parts))
-
-        return dict(zip(names, in_parallel(take_column, names), strict=True))
+    def take_column(self, name: str, row_numbers: NDArray[np.int64]) -> Cells:
+        parts = []
+        for rows, chunk in self.chunks([name]):
+            first, last = np.searchsorted(row_numbers, [rows.start, rows.stop])
+            parts.append(chunk[name][row_numbers[first:last] - rows.start].by_row())
+        return Cells.from_arrow(pa.chunked_array(parts))
 
 
-def _serialize(cells: Cells) -> pa.Buffer:
+def _to_batch(cells: Cells) -> pa.RecordBatch:
     codes = pa.array(cells.codes.astype(np.min_scalar_type(len(cells.values))))
     # The two arrays differ in length, so each is the one list in a batch of one row.
-    batch = pa.record_batch(
+    return pa.record_batch(
         {
             "values": pa.ListArray.from_arrays([0, len(cells.values)], cells.array),
             "codes": pa.ListArray.from_arrays([0, len(codes)], codes),
         }
     )
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    return sink.getvalue()
 
 
-def _deserialize(data: bytes) -> Cells:
-    batch = pa.ipc.open_stream(data).read_next_batch()
+def _from_batch(batch: pa.RecordBatch) -> Cells:
     return Cells(batch["values"].flatten(), batch["codes"].flatten().to_numpy())

@@ -14,12 +14,11 @@ import pyarrow as pa
 
 from oarlock._base.checks import suggest
 from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk
+from oarlock.data.notations import STANDARD, Notation, Notations
 from oarlock.data.spelling import (
     as_cells,
-    canonical,
-    canonical_value,
+    folded_name,
     is_readable,
-    tidy_name,
     tidy_value,
 )
 
@@ -33,7 +32,12 @@ _PLAIN_TYPES = str | int | float | np.integer | np.bool_ | None
 _CONTAINER_TYPES = list, tuple, set, frozenset, np.ndarray
 
 
-def as_chunk(rows: TableLike, columns: Sequence[str], list_columns: Sequence[str] = ()) -> Chunk:
+def as_chunk(
+    rows: TableLike,
+    columns: Sequence[str],
+    list_columns: Sequence[str] = (),
+    notations: Notations | None = None,
+) -> Chunk:
     """Converts some columns of the rows to canonical text.
 
     Args:
@@ -41,6 +45,7 @@ def as_chunk(rows: TableLike, columns: Sequence[str], list_columns: Sequence[str
             which every value is a list holds columns, and any other dict is one row.
         columns: The columns to read. Their letter case does not matter.
         list_columns: The columns in which a single row may have a list of items.
+        notations: Those of the columns that do not have the standard one.
 
     Raises:
         TypeError: If the rows or their cells are of another kind.
@@ -53,11 +58,19 @@ def as_chunk(rows: TableLike, columns: Sequence[str], list_columns: Sequence[str
                 f"Column {column!r} is a single value, and others are lists. Give one value for "
                 "each row, or a list of dicts."
             )
-        chunk[column] = _canonical_cells(column, values)
+        chunk[column] = _canonical_cells(column, values, (notations or {}).get(column, STANDARD))
     lengths = {column: len(cells) for column, cells in chunk.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns differ in length: {lengths}.")
     return chunk
+
+
+def is_stream(table: object) -> bool:
+    """Returns whether rows come only through Arrow's C stream. A data frame has them at hand."""
+    is_frame = isinstance(table, pa.Table | pa.RecordBatch) or any(
+        base.__module__.partition(".")[0] in ("pandas", "polars") for base in type(table).__mro__
+    )
+    return hasattr(type(table), "__arrow_c_stream__") and not is_frame
 
 
 def is_list_of_rows(table: object) -> bool:
@@ -132,7 +145,7 @@ def _match_names(columns: Sequence[str], keys: Collection[Hashable]) -> dict[str
     """Finds each column among `keys`, in any letter case."""
     keys_by_folded_name = collections.defaultdict(list)
     for key in keys:
-        keys_by_folded_name[tidy_name(str(key)).casefold()].append(key)
+        keys_by_folded_name[folded_name(str(key))].append(key)
     matched = {}
     for column in columns:
         spellings = keys_by_folded_name[column.casefold()]
@@ -161,11 +174,11 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(item, _PLAIN_TYPES) for item in items)
 
 
-def _canonical_cells(column: str, values: ColumnLike) -> Cells:
+def _canonical_cells(column: str, values: ColumnLike, notation: Notation) -> Cells:
     if isinstance(values, list | tuple) and all(map(_is_plain, values)):
-        return Cells.from_list(list(map(canonical_value, values)))
+        return Cells.from_list(list(map(notation.read_value, values)))
     cells = _checked_cells(column, as_lossless_array(column, values))
-    return Cells(canonical(cells.array), cells.codes)
+    return Cells(notation.read(cells.array), cells.codes)
 
 
 def _checked_cells(column: str, array: ArrowColumn) -> Cells:
@@ -183,7 +196,9 @@ def _spell_objects(column: str, values: Sequence[Any]) -> list[str | None]:
     for value_type, positions in positions_by_type.items():
         alike = [values[position] for position in positions]
         spelled: Iterable[str | None]
-        if issubclass(value_type, _PLAIN_TYPES):
+        if issubclass(value_type, str):
+            spelled = alike
+        elif issubclass(value_type, _PLAIN_TYPES):
             spelled = map(tidy_value, alike)
         elif issubclass(value_type, _CONTAINER_TYPES):
             spelled = _spell_lists(column, alike)

@@ -11,12 +11,14 @@ import pyarrow as pa
 from oarlock._base.checks import check_choice, check_integer, suggest
 from oarlock.data._arrow_store import ArrowStore
 from oarlock.data._casts import CellError, arrow_schema, cast
-from oarlock.data.cells import ArrowColumn, in_parallel
+from oarlock.data.cells import in_parallel
+from oarlock.data.scanning import Stretch, join_small
 from oarlock.data.shuffling import Batches, Boundaries
 from oarlock.data.sources import (
     FORMATS,
     ColumnError,
     Data,
+    DataFile,
     EmptyFileError,
     ReadHints,
     Source,
@@ -24,6 +26,9 @@ from oarlock.data.sources import (
     format_of,
     open_source,
 )
+
+#: A column that marks the rows without any cell. No table has a column without a name.
+_IS_BLANK = ""
 
 
 class Reader:
@@ -34,8 +39,9 @@ class Reader:
     to its place. The files are parsed once, by the constructor, into the temporary folder.
 
     Args:
-        data: A file, a folder or a pattern, or a list of them; or a table in memory. Files are
-            CSV, TSV, JSON Lines, Parquet or TFRecord, on a disk or in s3:// or gs://.
+        data: A file, a folder or a pattern, or a list of them; or a table in memory, or
+            anything with Arrow's C stream. Files are CSV, TSV, JSON Lines, Parquet or TFRecord, on
+            a disk or in s3:// or gs://.
         columns: The type of each column to read: `int`, `float`, `bool`, `str` or `bytes`, or a
             list of one, such as `list[str]`. They come as int64, float32 and so on.
         batch_size: The number of rows in each batch but the last.
@@ -141,7 +147,7 @@ class Reader:
 
 
 def _files_of_shard(data: Data, shard: tuple[int, int] | None) -> list[Data]:
-    """Returns the name of each file to read, or else the one table."""
+    """Returns each file to read, or else the one table."""
     files = list(expand(data))
     if not files:
         raise ValueError("The list of files is empty.")
@@ -175,6 +181,13 @@ class _Parser:
         self.remarks: list[str] = []
 
     def batches(self) -> Iterator[pa.RecordBatch]:
+        for stretch in join_small(self._stretches()):
+            convert = functools.partial(_convert_column, stretch)
+            batch = pa.record_batch(in_parallel(convert, self._schema), schema=self._schema)
+            has_blank_rows = _IS_BLANK in stretch.table.column_names
+            yield batch.filter(~stretch.table[_IS_BLANK].to_numpy()) if has_blank_rows else batch
+
+    def _stretches(self) -> Iterator[Stretch]:
         # Files are opened one at a time, so that only one copy from an object store is on disk.
         for file in self._files:
             try:
@@ -182,22 +195,22 @@ class _Parser:
                     self.remarks += source.remarks
                     self._absent_columns = {n for n in self._absent_columns if n not in source}
                     self._seen_columns |= dict.fromkeys(source.columns)
-                    yield from self._batches_of(source)
+                    yield from self._stretches_of(source)
             except EmptyFileError as error:
                 # Programs that write shards leave an empty file for a shard without records.
                 self.remarks.append(str(error))
             except ColumnError as error:
                 raise ValueError(error.with_advice("of columns")) from None
             except ValueError as error:
-                if isinstance(file, str) and not (self._hints.format or format_of(file)):
-                    hint = "It was read as CSV; if it is not, give its format."
+                if isinstance(file, DataFile) and not (self._hints.format or format_of(file.name)):
+                    hint = "If it was taken for another kind of file, give its format."
                     raise ValueError(f"{error} {hint}") from None
                 raise
 
     def overall_problem(self, rows: int, min_rows: int) -> str | None:
         """Says what is wrong with all files together, given how many `rows` they had."""
         first = self._files[0]
-        where = first if isinstance(first, str) else "the table"
+        where = first.name if isinstance(first, DataFile) else "the table"
         if len(self._files) > 1:
             where += " and the files after it"
         if not rows:
@@ -211,27 +224,26 @@ class _Parser:
             )
         return None
 
-    def _batches_of(self, source: Source) -> Iterator[pa.RecordBatch]:
+    def _stretches_of(self, source: Source) -> Iterator[Stretch]:
         first_row = 0
         skipped = 0
-        for arrays in source.arrays(self._schema.names):
-            convert = functools.partial(_convert_column, source, arrays, first_row)
-            batch = pa.record_batch(in_parallel(convert, self._schema), schema=self._schema)
-            is_blank = source.blank_rows(first_row, list(arrays.values()))
-            first_row += len(batch)
-            skipped += int(is_blank.sum())
-            yield batch.filter(~is_blank) if is_blank.any() else batch
+        for table in source.stored_tables(self._schema.names):
+            is_blank = source.blank_rows(first_row, table)
+            if is_blank is not None:
+                # They are dropped last, so that an error has the right row's number.
+                table = table.append_column(_IS_BLANK, pa.array(is_blank))
+                skipped += int(is_blank.sum())
+            yield Stretch.of(source, first_row, table)
+            first_row += len(table)
         if skipped:
             self.remarks.append(f"{source.name}: skipped {skipped:,} empty rows.")
 
 
-def _convert_column(
-    source: Source, arrays: Mapping[str, ArrowColumn], first_row: int, field: pa.Field
-) -> pa.Array:
+def _convert_column(stretch: Stretch, field: pa.Field) -> pa.Array:
     try:
-        return cast(arrays[field.name], field.type, source.has_lists)
+        return cast(stretch.table[field.name], field.type, stretch.has_lists)
     except CellError as error:
-        row = first_row + error.position + 1
+        source, row = stretch.locate(error.position)
         raise ValueError(
             f"{source.name}: column {field.name!r} in data row {row:,} {error}."
         ) from None

@@ -1,43 +1,108 @@
 """Reads several sources as one stream of chunks, and checks the labels and weights in it."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from oarlock._base import notices
-from oarlock.data.cells import Cells, Chunk, Mask, count_rows, select_rows
-from oarlock.data.sources import Source
+from oarlock.data.cells import Cells, Chunk, Mask, count_rows, in_parallel, select_rows
+from oarlock.data.notations import NA, STANDARD, Notations
+from oarlock.data.sources import MAX_BYTES, ColumnError, Source, chunk_rows
+from oarlock.data.spelling import as_cells
 
 _MAX_WEIGHT = 1e30
+#: Tables are no longer joined once they have this size together.
+_STRETCH_BYTES = 2**25
 
 
-class _LocatedChunk(NamedTuple):
-    """A chunk with its place in its source, for error messages."""
-
-    chunk: Chunk
+class _Origin(NamedTuple):
     source: Source
     first_row: int
+    rows: int
 
-    def row_number(self, is_bad: Mask) -> int:
-        """Returns the number in the source, from 1, of the first of these rows."""
-        return self.first_row + int(is_bad.argmax()) + 1
+
+class Stretch(NamedTuple):
+    """Neighbouring rows of one or more sources, and where they are from."""
+
+    table: pa.Table
+    origins: Sequence[_Origin]
+
+    @staticmethod
+    def of(source: Source, first_row: int, table: pa.Table) -> "Stretch":
+        return Stretch(table, [_Origin(source, first_row, len(table))])
+
+    @property
+    def has_lists(self) -> bool:
+        return self.origins[0].source.has_lists
+
+    def locate(self, position: int) -> tuple[Source, int]:
+        """Returns the source of one of the table's rows, and its number there from 1."""
+        for source, first_row, rows in self.origins:
+            if position < rows:
+                return source, first_row + position + 1
+            position -= rows
+        raise IndexError(position)
+
+    def locate_first(self, is_chosen: Mask) -> tuple[Source, int]:
+        return self.locate(int(is_chosen.argmax()))
+
+
+def join_small(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+    """Joins neighbours of the same types, since each costs many calls however few rows it has."""
+    pending: list[Stretch] = []
+    rows = size = 0
+
+    def joined() -> Stretch:
+        origins = [origin for part in pending for origin in part.origins]
+        return Stretch(pa.concat_tables([part.table for part in pending]), origins)
+
+    for stretch in stretches:
+        table = stretch.table
+        if pending and (
+            rows + len(table) > chunk_rows(table.num_columns)
+            or size > _STRETCH_BYTES
+            or stretch.has_lists != pending[0].has_lists
+            or table.schema != pending[0].table.schema
+        ):
+            yield joined()
+            pending = []
+            rows = size = 0
+        pending.append(stretch)
+        rows += len(table)
+        size += table.get_total_buffer_size()
+    if pending:
+        yield joined()
 
 
 def read_chunks(
-    sources: Sequence[Source], columns: Sequence[str], verbatim: Sequence[str] = ()
+    sources: Sequence[Source],
+    columns: Sequence[str],
+    notations: Notations,
+    verbatim: Sequence[str] = (),
 ) -> Iterator[Chunk]:
-    """Yields the `Source.chunks` of each source in turn.
+    """Yields all rows in order, as the text that a ready model reads.
+
+    Args:
+        sources: The tables to read.
+        columns: The columns to give in their canonical spelling.
+        notations: Those of the columns that do not have the standard one.
+        verbatim: The columns to give as they were written, each under its `verbatim_key`.
 
     Raises:
         ValueError: If no source has a row.
     """
-    return (located.chunk for located in _located_chunks(sources, columns, verbatim))
+    for stretch in _stretches(sources, columns, verbatim):
+        yield _spell(stretch, columns, notations)
 
 
 def read_labelled_chunks(
     sources: Sequence[Source],
     columns: Sequence[str],
+    notations: Notations,
     label: str,
     weight: str | None,
     keep_zero_weights: bool = False,
@@ -49,6 +114,7 @@ def read_labelled_chunks(
     Args:
         sources: The tables to read.
         columns: The columns to read besides the label and the weight.
+        notations: Those of the columns that do not have the standard one.
         label: The column that every row must fill.
         weight: The column of the rows' weights, if there is one.
         keep_zero_weights: By default, rows of weight 0 are left out so that they change nothing.
@@ -57,11 +123,11 @@ def read_labelled_chunks(
         ValueError: If a label is missing, a weight is no number from 0 up, or no row is left.
     """
     names = list(dict.fromkeys([label, *columns, *([weight] if weight else [])]))
-    empty_rows = dict.fromkeys(sources, 0)
+    empty_rows = collections.Counter[Source]()
     has_rows = False
     has_zero_weights = False
-    for located in _located_chunks(sources, names):
-        chunk = located.chunk
+    for stretch in _stretches(sources, names):
+        chunk = _spell(stretch, names, notations)
         is_weightless = np.zeros(count_rows(chunk), bool)
         if weight and not keep_zero_weights:
             is_weightless = (chunk[weight].numbers == 0)[chunk[weight].codes]
@@ -71,10 +137,13 @@ def read_labelled_chunks(
         is_unlabelled = ~has_label & ~is_weightless
         is_used = has_label & ~is_weightless
         if is_unlabelled.any():
-            _check_rows_are_empty(located, label, is_unlabelled)
+            _check_rows_are_empty(stretch, chunk, label, is_unlabelled)
+            start = 0
+            for source, _, rows in stretch.origins:
+                empty_rows[source] += int(is_unlabelled[start : start + rows].sum())
+                start += rows
         if weight:
-            _check_weights(located, weight, is_used)
-        empty_rows[located.source] += int(is_unlabelled.sum())
+            _check_weights(stretch, chunk[weight], weight, is_used)
         if is_used.any():
             has_rows = True
             yield chunk if is_used.all() else select_rows(chunk, is_used)
@@ -88,42 +157,69 @@ def read_labelled_chunks(
             notices.inform(f"{source.name}: skipped {count:,} empty rows.")
 
 
-def _located_chunks(
+def _stretches(
     sources: Sequence[Source], columns: Sequence[str], verbatim: Sequence[str] = ()
-) -> Iterator[_LocatedChunk]:
-    has_rows = False
-    for source in sources:
-        first_row = 0
-        for chunk in source.chunks(columns, verbatim):
-            yield _LocatedChunk(chunk, source, first_row)
-            first_row += count_rows(chunk)
-            has_rows = True
-    if not has_rows:
-        raise ValueError(f"{sources[0].name} is empty: it has a header but no rows.")
+) -> Iterator[Stretch]:
+    def of_each_source() -> Iterator[Stretch]:
+        has_rows = False
+        for source in sources:
+            first_row = 0
+            for table in source.tables(columns, verbatim):
+                yield Stretch.of(source, first_row, table)
+                first_row += len(table)
+                has_rows = True
+        if not has_rows:
+            raise ValueError(f"{sources[0].name} is empty: it has a header but no rows.")
+
+    return join_small(of_each_source())
+
+
+def _spell(stretch: Stretch, columns: Sequence[str], notations: Notations) -> Chunk:
+    """Turns each column into text, which for `columns` is the canonical one."""
+
+    def spell(name: str) -> Cells:
+        cells = as_cells(stretch.table[name])
+        sizes = pc.binary_length(cells.array)
+        if (pc.max(sizes).as_py() or 0) > MAX_BYTES:
+            source, row = stretch.locate_first((np.asarray(sizes) > MAX_BYTES)[cells.codes])
+            raise ColumnError(
+                f"{source.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
+                f"the limit, in data row {row:,}."
+            )
+        if name not in columns:
+            return cells
+        return Cells(notations.get(name, STANDARD).read(cells.array), cells.codes)
+
+    names = stretch.table.column_names
+    return dict(zip(names, in_parallel(spell, names), strict=True))
 
 
 def _is_filled(cells: Cells) -> Mask:
     return cells.is_present[cells.codes]
 
 
-def _check_rows_are_empty(located: _LocatedChunk, label: str, is_unlabelled: Mask) -> None:
-    has_values = np.any([_is_filled(cells) for cells in located.chunk.values()], axis=0)
+def _check_rows_are_empty(stretch: Stretch, chunk: Chunk, label: str, is_unlabelled: Mask) -> None:
+    has_values = np.any(
+        [(cells.is_present & ~cells.matches(f"^{NA}$"))[cells.codes] for cells in chunk.values()],
+        axis=0,
+    )
     is_bad = has_values & is_unlabelled
     if is_bad.any():
+        source, row = stretch.locate_first(is_bad)
         raise ValueError(
-            f"{located.source.name}: the label {label!r} is missing, first in data row "
-            f"{located.row_number(is_bad)}. Fill it in or remove such rows."
+            f"{source.name}: the label {label!r} is missing, first in data row {row}. Fill it in "
+            "or remove such rows."
         )
 
 
-def _check_weights(located: _LocatedChunk, name: str, is_used: Mask) -> None:
-    cells = located.chunk[name]
+def _check_weights(stretch: Stretch, cells: Cells, name: str, is_used: Mask) -> None:
     is_valid = (cells.numbers >= 0) & (cells.numbers < _MAX_WEIGHT)
     is_bad = is_used & ~is_valid[cells.codes]
     if is_bad.any():
         value = cells.array[cells.codes[is_bad.argmax()]].as_py()
         shown = "missing" if value is None else repr(value[:40])
+        source, row = stretch.locate_first(is_bad)
         raise ValueError(
-            f"{located.source.name}: the weight {name!r} is {shown} in data row "
-            f"{located.row_number(is_bad)}. It must be a number from 0 up."
+            f"{source.name}: the weight {name!r} is {shown} in data row {row}. It must be a "
+            "number from 0 up."
         )

@@ -146,6 +146,13 @@ class Batches(Sequence[Batch], Generic[Rows, Batch]):
     def __len__(self) -> int:
         return self._boundaries.num_batches
 
+    def __repr__(self) -> str:
+        # Grain resumes from a checkpoint only if its source's text is the same as before.
+        return f"Batches({self._boundaries}, seed={tuple(self._seed)})"
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_cached": None}
+
     @overload
     def __getitem__(self, index: int) -> Batch: ...
     @overload

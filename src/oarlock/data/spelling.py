@@ -27,7 +27,7 @@ from oarlock.data.cells import (
     text_buffers,
 )
 
-_PADDING = " \t\u00a0"
+PADDING = " \t\u00a0"
 _MISSING_WORDS = "", "na", "n/a", "#n/a", "nan", "-nan", "null"
 #: The spelling of some words, in whatever letter case they come. None is a missing value.
 _SPECIAL_WORDS = {"true": "true", "false": "false", "-0": "0"} | dict.fromkeys(_MISSING_WORDS)
@@ -63,12 +63,7 @@ def canonical_value(value: object) -> str | None:
 
 def canonical(text: pa.Array) -> pa.Array:
     """Applies `canonical_value` to each element."""
-    return canonical_numbers(tidy(text))
-
-
-def canonical_numbers(tidy_text: pa.Array) -> pa.Array:
-    """Does the rest of `canonical` for text that has been through `tidy`."""
-    return _narrow(_expand(tidy_text))
+    return _narrow(_expand(tidy(text)))
 
 
 def tidy_name(name: str) -> str:
@@ -76,12 +71,17 @@ def tidy_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def folded_name(name: str) -> str:
+    """Returns what a column is looked up by, so that its letter case does not matter."""
+    return tidy_name(name).casefold()
+
+
 def tidy_value(value: object) -> str | None:
     """Turns a plain value, or a list of them, into text without what saving may have added."""
     if isinstance(value, list | tuple):
         items = filter(None, map(tidy_value, value))
         value = SEPARATOR.join(item.replace(SEPARATOR, INNER_SEPARATOR) for item in items)
-    text = unicodedata.normalize("NFC", str("" if value is None else value).strip(_PADDING))
+    text = unicodedata.normalize("NFC", str("" if value is None else value).strip(PADDING))
     whole_float = _WHOLE_FLOAT.fullmatch(text)
     if whole_float:
         text = whole_float[1]
@@ -94,7 +94,7 @@ def tidy(text: pa.Array) -> pa.Array:
     data = text_buffers(text).data
     is_ascii = data.isascii()
     if not is_ascii or b" " in data or b"\t" in data:
-        text = pc.utf8_trim(text, _PADDING)
+        text = pc.utf8_trim(text, PADDING)
     if b"." in data and b".0" in data:
         text = pc.replace_substring_regex(text, _WHOLE_FLOAT.pattern, r"\1")
 

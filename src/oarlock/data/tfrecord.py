@@ -20,6 +20,11 @@ def checksum(data: bytes) -> int:
     return masked(google_crc32c.value(data))
 
 
+def starts_with_record(data: bytes) -> bool:
+    """Returns whether the first bytes are a length with its checksum."""
+    return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[1] == checksum(data[:8])
+
+
 def read_record(file: io.BufferedIOBase, max_bytes: int) -> bytes | None:
     """Returns the data of the next record, or None at the end of the file.
 

@@ -1,12 +1,14 @@
-"""Decides which settings a retrain takes from the run that it starts from, its parent."""
+"""Decides what a retrain takes from the run that it starts from, its parent."""
 
+import collections
 from collections.abc import Sequence
 
+from oarlock._base import notices
 from oarlock._base.checks import difference
 from oarlock._base.types import JsonObject
 from oarlock.data.sources import Source
 from oarlock.fitting.config import Config
-from oarlock.fitting.run_folder import RunFolder
+from oarlock.fitting.run_folder import RunFolder, is_same_data
 
 #: These give the weights their shapes and their meaning, and so cannot change.
 _FIXED = {
@@ -85,6 +87,34 @@ def inherit_split(
         # With the same share, each member holds out the same groups every day.
         config = config.with_defaults(validation_fraction=old.validation_fraction)
     return config
+
+
+def find_repeated_files(
+    files: Sequence[JsonObject], learned: Sequence[JsonObject], parent: RunFolder
+) -> list[int]:
+    """Returns the positions of the files whose rows would count twice, and tells of them.
+
+    Raises:
+        ValueError: If no other file is left.
+    """
+    by_digest = collections.defaultdict(list)
+    for old in learned:
+        by_digest[old["sha256"]].append(old)
+    repeated = [
+        position
+        for position, file in enumerate(files)
+        if any(is_same_data(old, file) for old in by_digest[file["sha256"]])
+    ]
+    if not repeated:
+        return []
+    names = files[repeated[0]]["name"]
+    if len(repeated) > 1:
+        names += f" and {len(repeated) - 1:,} more of the files"
+    problem = f"{parent.location} has already learned from {names}, whose rows would count twice"
+    if len(repeated) == len(files):
+        raise ValueError(f"{problem}. Give it new rows, or train without --init-from.")
+    notices.inform(f"{problem}. They are skipped.")
+    return repeated
 
 
 def users_choices(asked: Config, parent: RunFolder | None) -> JsonObject:

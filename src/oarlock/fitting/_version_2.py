@@ -44,7 +44,10 @@ def _restore_holdout(store: ColumnStore, head: Head, config: Config) -> Holdout:
 
 
 READING_RULES = ReadingRules(
-    keeps_zero_weights=True, expands_counts=False, restore_holdout=_restore_holdout
+    keeps_zero_weights=True,
+    expands_counts=False,
+    chooses_notations=False,
+    restore_holdout=_restore_holdout,
 )
 
 

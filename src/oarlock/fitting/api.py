@@ -87,8 +87,8 @@ def fit(
     single process trains on one device, and a job of several processes on all of theirs.
 
     Args:
-        data: A pandas, Polars or Arrow table, a dict of columns, or the names of files, folders or
-            patterns.
+        data: A pandas, Polars or Arrow table, a dict of columns, anything with Arrow's C stream,
+            or the names of files, folders or patterns.
         label: The column to predict. It may also come from `config`, or from `init_from`.
         validation: Rows to validate on, in any of the same forms. Without them, the latest rows of
             dated data are held out, and otherwise a random share.

@@ -104,7 +104,7 @@ def _describe_data(data: Sequence[str], config: Config) -> Described:
 
 def _guess_label(source: Source, config: Config) -> str | None:
     """Returns the first column with two values. Which one is the label hardly changes a plan."""
-    chunk = next(read_chunks([source], source.columns))
+    chunk = next(read_chunks([source], source.columns, notations={}))
     for name, cells in chunk.items():
         values = set(cells.to_list())
         if name not in config.columns and len(values) == 2 and None not in values:

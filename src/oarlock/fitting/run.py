@@ -117,8 +117,13 @@ class _Run:
         with _open_data(data, validation, hints) as (sources, validation_sources):
             inputs = _agree_on_inputs(asked, sources, validation_sources)
             first_of(self._folder.check_unused)
-            if parent_run is not None and not validation_sources:
-                config = _retraining.inherit_split(config, asked, parent_run, sources)
+            if parent_run is not None:
+                learned = first_of(parent_run.learned_files)
+                skipped = _retraining.find_repeated_files(inputs["training"], learned, parent_run)
+                inputs |= {"learned_before": learned, "skipped": skipped}
+                sources = _without_skipped(sources, inputs)
+                if not validation_sources:
+                    config = _retraining.inherit_split(config, asked, parent_run, sources)
             with prepare_job(sources, validation_sources, config, parent=self._parent) as job:
                 # This raises if the job does not fit in memory. It must then leave no folder,
                 # which would refuse the smaller settings that remedy it.
@@ -140,7 +145,9 @@ class _Run:
             inputs = _agree_on_inputs(asked, sources, validation_sources)
             with folder.locked():
                 folder.check_same_inputs(inputs)
-                for warning in first_of(folder.inputs).get("warnings", []):
+                first_inputs = first_of(folder.inputs)
+                sources = _without_skipped(sources, first_inputs)
+                for warning in first_inputs.get("warnings", []):
                     notices.warn(warning)
                 if config.init_from is not None and not stored.is_finished:
                     self._load_copy_of_parent(stored)
@@ -329,6 +336,11 @@ def _agree_on_inputs(
     if inputs != first_of(lambda: inputs):
         raise ValueError("The processes have different settings or files. Give all the same.")
     return inputs
+
+
+def _without_skipped(sources: Sequence[Source], inputs: JsonObject) -> list[Source]:
+    skipped = set(inputs.get("skipped", []))
+    return [source for position, source in enumerate(sources) if position not in skipped]
 
 
 def _describe_stage(folder: RunFolder, stage: Stage) -> None:

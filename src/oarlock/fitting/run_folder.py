@@ -69,14 +69,24 @@ def describe_inputs(
 ) -> JsonObject:
     """Returns what a command must repeat in order to resume a run: its settings and its data."""
 
-    def describe(source: Source) -> dict[str, str]:
-        return {"name": Path(source.name).name, "sha256": source.digest()}
+    def describe(source: Source) -> JsonObject:
+        description: JsonObject = {"name": Path(source.name).name, "sha256": source.digest()}
+        partition = {name: x for name, x in source.partition.items() if name in source.columns}
+        return description | {"partition": partition} if partition else description
 
     return {
         "asked": asked.model_dump(),
         "training": [describe(source) for source in training],
         "validation": [describe(source) for source in validation],
     }
+
+
+def is_same_data(first: JsonObject, second: JsonObject) -> bool:
+    """Compares two files of `describe_inputs`. One that was named alone has no partition."""
+    partitions = first.get("partition"), second.get("partition")
+    return first["sha256"] == second["sha256"] and (
+        None in partitions or partitions[0] == partitions[1]
+    )
 
 
 def has_model_description(location: remote.Location) -> bool:
@@ -155,8 +165,8 @@ class RunFolder(Folder):
                 problem = self._changed_data(role, saved[role], inputs[role])
         if problem is not None:
             raise ValueError(
-                f"{problem}. To go on from its model, add --init-from {self.location} and choose "
-                "another --out."
+                f"{problem}. Choose another --out. To update its model with new rows, also add "
+                f"--init-from {self.location}."
             )
 
     def _changed_setting(self, asked_before: JsonObject, asked_now: JsonObject) -> str | None:
@@ -183,7 +193,7 @@ class RunFolder(Folder):
         if len(before) != len(now):
             return f"{self.location} had {len(before)} {role} files, not {len(now)}"
         for old, new in zip(before, now, strict=True):
-            if old["sha256"] != new["sha256"]:
+            if not is_same_data(old, new):
                 return (
                     f"{new['name']} is not the {role} data that {self.location} had as "
                     f"{old['name']}: its contents differ"
@@ -233,6 +243,16 @@ class RunFolder(Folder):
         if not self.subfolder(part).has_config():
             raise self._damaged(f"its folder {part} is missing")
         return self.subfolder(part)
+
+    def learned_files(self) -> list[JsonObject]:
+        """Returns the files behind the model that the run stands for, through all its retrains."""
+        inputs = self.inputs()
+        earlier = inputs.get("learned_before", [])
+        # The copy of the previous model is there for just as long as the run stands for it.
+        if PREVIOUS in self.names():
+            return earlier
+        skipped = set(inputs.get("skipped", []))
+        return earlier + [file for n, file in enumerate(inputs["training"]) if n not in skipped]
 
     def model(self) -> ReadyModel:
         """Returns the model that the run stands for."""

@@ -12,7 +12,9 @@ LARGEST = 4096
 _CHUNK_SIZES = (1, 8, 64, 512, LARGEST)
 
 
-def by_chunks(run: Callable[[NDArray[np.intp]], PyTree], rows: int, smallest: int = 1) -> PyTree:
+def by_chunks(
+    run: Callable[[NDArray[np.intp]], PyTree], rows: int, smallest: int = 1, max_rows: int = LARGEST
+) -> PyTree:
     """Call `run` on chunks of rows, and join its results as NumPy arrays.
 
     A short chunk is filled up with the last row, so a row's result must not depend on the others.
@@ -21,8 +23,10 @@ def by_chunks(run: Callable[[NDArray[np.intp]], PyTree], rows: int, smallest: in
         run: Takes the numbers of a chunk's rows, and gives arrays with a row for each.
         rows: How many there are. There must be some.
         smallest: No chunk is smaller than this.
+        max_rows: No chunk is larger than this, whatever `smallest` is.
     """
-    wanted = min(max(rows, smallest), LARGEST)
+    largest = max(size for size in _CHUNK_SIZES if size <= max(max_rows, 1))
+    wanted = min(max(rows, smallest), largest)
     size = next(size for size in _CHUNK_SIZES if size >= wanted)
     results = []
     for start in range(0, rows, size):

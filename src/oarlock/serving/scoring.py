@@ -64,7 +64,7 @@ def evaluate(
             for name in filter(None, [head.column, weight, group_by]):
                 source.find(name)
         columns = [*model.schema.columns, *filter(None, [group_by])]
-        chunks = read_labelled_chunks(sources, columns, head.column, weight)
+        chunks = read_labelled_chunks(sources, columns, model.schema.notations, head.column, weight)
         for chunk, outputs in _score_chunks(model, chunks):
             labels = head.encode(chunk[head.column])
             weights = RowWeights(weight).read(chunk)
@@ -113,7 +113,7 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
             raise ValueError(f"--out would overwrite the input {out}. Choose another name.")
 
         file_schema = pa.schema(dict.fromkeys(keep, TEXT) | output_types)
-        chunks = read_chunks(sources, model.schema.columns, verbatim=keep)
+        chunks = read_chunks(sources, model.schema.columns, model.schema.notations, verbatim=keep)
         rows = 0
         with open_writer(out, file_schema) as write:
             for chunk, outputs in _score_chunks(model, chunks):
@@ -126,8 +126,8 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
 def compute_outputs(model: ReadyModel, data: Data) -> Floats:
     """Returns the model's outputs for all rows of `data`, of shape [rows, outputs]."""
     with _open_for(model, data) as sources:
-        scored = _score_chunks(model, read_chunks(sources, model.schema.columns))
-        return np.concatenate([outputs for _, outputs in scored])
+        chunks = read_chunks(sources, model.schema.columns, model.schema.notations)
+        return np.concatenate([outputs for _, outputs in _score_chunks(model, chunks)])
 
 
 @contextlib.contextmanager

@@ -46,8 +46,8 @@ def feature_ids(schema, values):
         (range(20), "number", "0 to 19"),
         (range(200), "ignore", "a row number"),
         ([*[0.5, 1.5] * 10, "oops"], "number", "0.5 to 1.5"),
-        (["762", "1,076"] * 10, "category", "such as '1,076', are text because"),
-        ([f"${i}.50" for i in range(20)], "ignore", "such as '$0.50', are text because"),
+        (["762", "1,076"] * 10, "category", "such as '1,076', are text, since"),
+        ([f"${i}.50" for i in range(20)], "ignore", "such as '$0.50', are text, since"),
         ([1, 2, 3, "low"] * 5, "category", "such as 'low', are not numbers"),
         ([10**19, 10**19 + 1] * 10, "category", "2 values"),
         (["1e500000", "2e500000"] * 10, "category", "2 values"),
@@ -58,9 +58,9 @@ def feature_ids(schema, values):
         ([None] * 20, "ignore", "always missing"),
         (["Action|Comedy", "Comedy", "Drama | Action", None] * 5, "list", "3 items"),
         ([f"2024-05-0{1 + i % 3} {i:02}:00" for i in range(20)], "time", "3 days, 3 weekdays"),
-        (["1/2/2024", "2/1/2024"] * 10, "category", "only dates such as 2024-05-31"),
-        (["01-Feb-24", "1 March 2024"] * 10, "category", "only dates such as 2024-05-31"),
-        (["Feb 1, 2024", "March 12, 2024"] * 10, "category", "only dates such as 2024-05-31"),
+        (["1/2/2024", "2/1/2024"] * 10, "category", "Write them as 2024-05-31"),
+        (["01-Feb-24", "1 March 2024"] * 10, "category", "Write them as 2024-05-31"),
+        (["Feb 1, 2024", "March 12, 2024"] * 10, "category", "Write them as 2024-05-31"),
     ],
 )
 def test_how_a_column_is_used(values, use, detail):

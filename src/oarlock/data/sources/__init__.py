@@ -5,6 +5,7 @@ Every table is read through the `Source` interface. To add a file format, write 
 """
 
 from oarlock.data.sources._formats import FORMATS, format_of
+from oarlock.data.sources._listing import DataFile
 from oarlock.data.sources._opening import (
     Data,
     EmptyFileError,
@@ -13,16 +14,26 @@ from oarlock.data.sources._opening import (
     open_sources,
 )
 from oarlock.data.sources._output import check_destination, open_writer
-from oarlock.data.sources._source import ColumnError, ReadHints, Source, verbatim_key
+from oarlock.data.sources._source import (
+    MAX_BYTES,
+    ColumnError,
+    ReadHints,
+    Source,
+    chunk_rows,
+    verbatim_key,
+)
 
 __all__ = [
     "FORMATS",
+    "MAX_BYTES",
     "ColumnError",
     "Data",
+    "DataFile",
     "EmptyFileError",
     "ReadHints",
     "Source",
     "check_destination",
+    "chunk_rows",
     "expand",
     "format_of",
     "open_source",

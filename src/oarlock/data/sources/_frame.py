@@ -38,23 +38,18 @@ class FrameSource(Source):
         key = self._keys[self._position(name)]
         return is_string_type(in_memory.as_array(str(key), self._table[key]).type)
 
-    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        return self._blocks(in_memory.as_lossless_array, positions, max_rows)
+    def _read(self, positions: list[int]) -> Iterator[Block]:
+        yield self._block(in_memory.as_lossless_array, positions)
 
-    def _read_stored(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        return self._blocks(in_memory.as_array, positions, max_rows)
+    def _read_stored(self, positions: list[int]) -> Iterator[Block]:
+        yield self._block(in_memory.as_array, positions)
 
-    def _blocks(
-        self,
-        to_arrow: Callable[[str, in_memory.ColumnLike], ArrowColumn],
-        positions: list[int],
-        max_rows: int,
-    ) -> Iterator[Block]:
+    def _block(
+        self, to_arrow: Callable[[str, in_memory.ColumnLike], ArrowColumn], positions: list[int]
+    ) -> Block:
         keys = [self._keys[position] for position in positions]
         arrays = [to_arrow(str(key), self._table[key]) for key in keys]
         for key, array in zip(keys, arrays, strict=True):
             if not is_readable(array.type):
                 raise self._nested_error(key, array.type)
-        for start in range(0, len(arrays[0]), max_rows):
-            slices = [array[start : start + max_rows] for array in arrays]
-            yield Block(len(slices[0]), slices)
+        return Block(len(arrays[0]), arrays)

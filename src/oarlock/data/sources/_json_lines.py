@@ -9,8 +9,13 @@ import pyarrow as pa
 from oarlock.data.cells import TEXT
 from oarlock.data.sources._records import RecordSource
 from oarlock.data.sources._source import MAX_BYTES
+from oarlock.data.sources._streams import open_text
 from oarlock.data.spelling import tidy_value
 
+_ARRAY = (
+    "it is a JSON array, and each line must be one JSON object. Convert it, as with `jq -c '.[]'`, "
+    "or have pandas write it with lines=True"
+)
 # Numbers stay as they are written, since they may be ids.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
@@ -19,10 +24,12 @@ class JsonLinesSource(RecordSource[object]):
     """A JSON Lines file, whose values are plain or are lists of plain values."""
 
     def _records(self) -> Iterator[tuple[int, Mapping[str, object]]]:
-        with self._open() as file:
+        with self._locating_errors(), open_text(self.path) as file:
             lines = iter(lambda: file.readline(MAX_BYTES + 1), b"")
             for number, line in enumerate(lines, 1):
                 self._location = f"line {number}"
+                if number == 1 and line.lstrip().startswith(b"["):
+                    raise ValueError(_ARRAY)
                 if len(line) > MAX_BYTES:
                     raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
                 text = line.decode("utf-8-sig").strip()

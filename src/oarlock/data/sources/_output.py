@@ -1,16 +1,17 @@
 """Writes results a table at a time, to a file that is replaced only once it is complete."""
 
 import contextlib
-import csv
-import gzip
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO, TypeAlias
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet
 
+from oarlock._base import notices
 from oarlock._base.files import replacing
 from oarlock._base.remote import uploading
 from oarlock.columns.arrow import is_text
@@ -19,10 +20,14 @@ from oarlock.data.sources._formats import format_of
 
 WriteTable: TypeAlias = Callable[[pa.Table], None]
 
+_FORMULA = r"^([\t\r\n]|\s*[-=+@])"
+#: A spreadsheet may split cells at any of these, whatever the file's own delimiter is.
+_NEEDS_QUOTES = '[",;\t\r\n]'
+
 
 def check_destination(name: str) -> None:
     """Raises a ValueError unless `open_writer` can write a file of this name."""
-    if format_of(name) not in ("csv", "tsv", "parquet"):
+    if not re.search(r"\.([ct]sv(\.gz)?|parquet|pq)$", name.lower()):
         raise ValueError(f"{name} must end in .csv, .tsv, .csv.gz, .tsv.gz or .parquet.")
     if Path(name).is_dir():
         raise ValueError(f"{name} is a folder. Name a file.")
@@ -37,31 +42,60 @@ def open_writer(name: str, schema: pa.Schema) -> Iterator[WriteTable]:
             if format_of(name) == "parquet":
                 with pyarrow.parquet.ParquetWriter(partial, schema) as writer:
                     yield writer.write_table
-            else:
-                with _open_text(partial, is_gzip=name.lower().endswith(".gz")) as file:
-                    yield _start_delimited(file, "\t" if format_of(name) == "tsv" else ",", schema)
+                return
+            compression = "gzip" if name.lower().endswith(".gz") else None
+            with pa.output_stream(partial, compression) as stream:
+                text = _TextWriter(stream, "\t" if format_of(name) == "tsv" else ",")
+                text.write_header(schema.names)
+                yield text.write
+    text.report_changes()
 
 
-def _open_text(path: Path, is_gzip: bool) -> TextIO:
-    if is_gzip:
-        return gzip.open(path, "wt", encoding="utf-8", newline="")
-    return path.open("w", encoding="utf-8", newline="")
+class _TextWriter:
+    """Writes CSV or TSV in which a spreadsheet finds no formula."""
+
+    def __init__(self, stream: pa.NativeFile, delimiter: str) -> None:
+        self._stream = stream
+        self._delimiter = delimiter
+        #: By column, how many values have been changed, and the first of them.
+        self._changes: dict[str, tuple[int, str]] = {}
+
+    def write_header(self, names: list[str]) -> None:
+        self._write_rows([_escape_formulas(pa.array([name])) for name in names])
+
+    def write(self, table: pa.Table) -> None:
+        columns = list(map(_escape_formulas, table.columns))
+        for name, before, after in zip(table.column_names, table.columns, columns, strict=True):
+            if is_text(before) and len(changed := before.filter(pc.not_equal(before, after))):
+                count, example = self._changes.get(name, (0, changed[0].as_py()))
+                self._changes[name] = count + len(changed), example
+        self._write_rows(columns)
+
+    def report_changes(self) -> None:
+        for name, (count, example) in self._changes.items():
+            notices.inform(
+                f"{name!r}: {count:,} values, such as {example[:40]!r}, got an apostrophe in "
+                "front, so that no spreadsheet runs them as formulas. A .parquet file has them "
+                "unchanged."
+            )
+
+    def _write_rows(self, columns: list[ArrowColumn]) -> None:
+        # Arrow puts quotes around all text or around none, and `cut` or `join` would keep them.
+        needs_quotes = any(
+            pc.any(pc.match_substring_regex(column, _NEEDS_QUOTES)).as_py()
+            for column in filter(is_text, columns)
+        )
+        options = pyarrow.csv.WriteOptions(
+            include_header=False,
+            delimiter=self._delimiter,
+            quoting_style="needed" if needs_quotes else "none",
+        )
+        pyarrow.csv.write_csv(pa.table(columns, [""] * len(columns)), self._stream, options)
 
 
-def _start_delimited(file: TextIO, delimiter: str, schema: pa.Schema) -> WriteTable:
-    # Arrow's writer would put quotes around all text, and not just where they are needed.
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(_escape_formulas(pa.array(schema.names)))
-
-    def write(table: pa.Table) -> None:
-        writer.writerows(zip(*map(_escape_formulas, table.columns), strict=True))
-
-    return write
-
-
-def _escape_formulas(values: ArrowColumn) -> list[object]:
+def _escape_formulas(values: ArrowColumn) -> ArrowColumn:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
-    if is_text(values):
-        escaped = pc.replace_substring_regex(values, r"^([\t\r\n]|\s*[-=+@])", r"'\1")
-        values = pc.if_else(pc.match_substring_regex(values, NUMBER_PATTERN), values, escaped)
-    return values.to_pylist()
+    if not is_text(values):
+        return values
+    escaped = pc.replace_substring_regex(values, _FORMULA, r"'\1")
+    return pc.if_else(pc.match_substring_regex(values, NUMBER_PATTERN), values, escaped)

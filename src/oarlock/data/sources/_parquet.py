@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 
-from oarlock.data.sources._source import Block, FileSource, ReadHints, is_string_type
+from oarlock.data.sources._source import Block, FileSource, ReadHints, chunk_rows, is_string_type
 from oarlock.data.spelling import is_readable
 
 #: What pandas calls the index of a data frame when it has no name.
@@ -25,16 +25,16 @@ class ParquetSource(FileSource):
         self._set_header([_PANDAS_INDEX.sub("", column) for column in self._schema.names])
 
     def holds_text(self, name: str) -> bool:
-        return is_string_type(self._schema[self._position(name)].type)
+        return self._is_stored(name) and is_string_type(self._schema[self._position(name)].type)
 
-    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
+    def _read(self, positions: list[int]) -> Iterator[Block]:
         fields = [self._schema[position] for position in positions]
         for field in fields:
             if not is_readable(field.type):
                 raise self._nested_error(field.name, field.type)
         names = [field.name for field in fields]
         with self._open() as file:
-            for batch in file.iter_batches(max_rows, columns=names):
+            for batch in file.iter_batches(chunk_rows(len(names)), columns=names):
                 batch.validate(full=True)
                 yield Block(len(batch), [batch[name] for name in names])
 
@@ -43,7 +43,12 @@ class ParquetSource(FileSource):
         """Opens the file, and names it in any error that the block raises while reading."""
         try:
             with pyarrow.parquet.ParquetFile(
-                self.path, page_checksum_verification=True, pre_buffer=False, buffer_size=2**20
+                self.path,
+                page_checksum_verification=True,
+                pre_buffer=False,
+                buffer_size=2**20,
+                # In nanoseconds, Spark's times would wrap around outside the years 1678 to 2262.
+                coerce_int96_timestamp_unit="us",
             ) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:

@@ -2,16 +2,14 @@
 
 import abc
 import contextlib
-import gzip
-import io
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import pyarrow as pa
 
-from oarlock.data.sources._source import Block, FileSource, ReadHints
+from oarlock.data.sources._source import Block, FileSource, ReadHints, chunk_rows
+from oarlock.data.sources._streams import DAMAGE_ERRORS, NOT_UTF_8, describe_damage
 
 #: Blocks are kept small, since Python's objects take far more room than Arrow's arrays.
 _BLOCK_BYTES = 2**23
@@ -47,20 +45,19 @@ class RecordSource(FileSource, Generic[Value]):
     def _to_stored_array(self, key: str, values: list[Value | None]) -> pa.Array:
         """Does the same, but keeps lists as lists and bytes as bytes."""
 
-    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        return self._blocks(self._to_array, positions, max_rows)
+    def _read(self, positions: list[int]) -> Iterator[Block]:
+        return self._blocks(self._to_array, positions)
 
-    def _read_stored(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        return self._blocks(self._to_stored_array, positions, max_rows)
+    def _read_stored(self, positions: list[int]) -> Iterator[Block]:
+        return self._blocks(self._to_stored_array, positions)
 
     def _blocks(
         self,
         to_array: Callable[[str, list[Value | None]], pa.Array],
         positions: list[int],
-        max_rows: int,
     ) -> Iterator[Block]:
         keys = [self._keys[position] for position in positions]
-        for records in self._record_groups(max_rows):
+        for records in self._record_groups(chunk_rows(len(keys))):
             arrays = [to_array(key, [record.get(key) for record in records]) for key in keys]
             yield Block(len(records), arrays)
 
@@ -78,15 +75,17 @@ class RecordSource(FileSource, Generic[Value]):
             yield group
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[io.BufferedIOBase]:
-        """Opens the file. The block keeps `_location` up to date, and its errors then name it."""
+    def _locating_errors(self) -> Iterator[None]:
+        """The block keeps `_location` up to date, and its errors then name it."""
         self._location = "its start"
         try:
-            with gzip.open(self.path) if self._is_gzip() else self.path.open("rb") as file:
-                yield file
-        except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:
+            yield
+        except UnicodeError:
+            cause = NOT_UTF_8
+        except (ValueError, RecursionError) as error:
             cause = str(error).rstrip(".")
-            raise ValueError(f"Cannot read {self.name} at {self._location}: {cause}.") from None
-
-    def _is_gzip(self) -> bool:
-        return self.name.lower().endswith(".gz")
+        except DAMAGE_ERRORS as error:
+            cause = describe_damage(error)
+        else:
+            return
+        raise ValueError(f"Cannot read {self.name} at {self._location}: {cause}.")

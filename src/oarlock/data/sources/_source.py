@@ -1,19 +1,16 @@
-"""The interface of a table, and what all formats share: column names, limits and tidy text."""
+"""The interface of a table, and what all formats share: column names, partitions and limits."""
 
 import abc
-import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from oarlock._base.checks import suggest
-from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk, Mask, in_parallel
-from oarlock.data.spelling import as_cells, canonical_numbers, tidy, tidy_name
+from oarlock.data.cells import ArrowColumn, Mask
+from oarlock.data.spelling import folded_name, tidy_name
 
 MAX_COLUMNS = 1000
 #: The limit for a line, a record or a cell.
@@ -54,7 +51,7 @@ class ColumnError(ValueError):
 
 
 def verbatim_key(name: str) -> str:
-    """Returns the key under which `Source.chunks` gives a column's text as it was written."""
+    """Returns the key under which `Source.tables` gives a column's text as it was written."""
     return f"={name}"
 
 
@@ -67,6 +64,7 @@ class Source(abc.ABC):
         name: What to call the table in messages.
         columns: The names of its columns.
         remarks: Sentences for the user about how it was understood.
+        partition: The columns that its folders' names give, each with its one value.
     """
 
     #: Whether rows leave out their missing values, so that a whole column may be absent.
@@ -79,48 +77,52 @@ class Source(abc.ABC):
         self.name = name
         self.columns: list[str] = []
         self.remarks: list[str] = []
-        #: Both are by the case-folded name.
+        self.partition: dict[str, str | None] = {}
+        #: Both are by the case-folded name. A column of the partition has no position.
         self._spellings: dict[str, str] = {}
         self._positions: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
-        return _folded(name) in self._positions
+        return folded_name(name) in self._spellings
 
     def find(self, name: str) -> str:
         """Returns the table's spelling of a column's name, which may be in any letter case."""
         if name not in self:
             raise ValueError(f"{self.name} has no column {name!r}. {self._suggest(name)}")
-        return self._spellings[_folded(name)]
+        return self._spellings[folded_name(name)]
 
-    def chunks(self, names: Sequence[str], verbatim: Sequence[str] = ()) -> Iterator[Chunk]:
-        """Yields all rows in order, as the text that a ready model reads.
+    def add_partition(self, values: Mapping[str, str | None], listed: Collection[str]) -> None:
+        """Adds the columns that the table lacks. Those not `listed` are read only on request."""
+        for written, value in values.items():
+            name = tidy_name(written)
+            if name not in self:
+                self._spellings[name.casefold()] = name
+                self.partition[name] = value
+                if written in listed:
+                    self.columns.append(name)
+
+    def tables(self, names: Sequence[str], verbatim: Sequence[str] = ()) -> Iterator[pa.Table]:
+        """Yields all rows in order, for a ready model to read as text.
 
         Args:
-            names: The columns to give in their canonical spelling.
+            names: The columns to give.
             verbatim: The columns to give as they were written, each under its `verbatim_key`.
         """
-        for chunk in self._tidy_chunks(names, verbatim):
-            spelled = in_parallel(canonical_numbers, [chunk[name].array for name in names])
-            for name, values in zip(names, spelled, strict=True):
-                chunk[name] = Cells(values, chunk[name].codes)
-            yield chunk
+        positions = self._positions_of([*names, *verbatim])
+        return self._assemble(self._read(positions), positions, names, verbatim)
 
-    def arrays(self, names: Sequence[str]) -> Iterator[dict[str, ArrowColumn]]:
+    def stored_tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """Yields all rows in order, with the values and the types that the format stores."""
-        position_of = self._locate(names)
-        positions = sorted(set(position_of.values()))
-        for block in self._read_stored(positions, chunk_rows(len(positions))):
-            by_position = dict(zip(positions, block.arrays, strict=True))
-            present = {name: by_position[position] for name, position in position_of.items()}
-            yield {name: present.get(name, pa.nulls(block.rows)) for name in names}
+        positions = self._positions_of(names)
+        return self._assemble(self._read_stored(positions), positions, names)
 
     def holds_text(self, name: str) -> bool:
         """Returns whether the format says that a column is text, even if it looks like numbers."""
         return False
 
-    def blank_rows(self, first_row: int, arrays: Sequence[ArrowColumn]) -> Mask:
-        """Returns which rows of `arrays`, read from `first_row` on, a spreadsheet left empty."""
-        return np.zeros(len(arrays[0]), bool)
+    def blank_rows(self, first_row: int, table: pa.Table) -> Mask | None:
+        """Returns which rows of a table, read from `first_row` on, a spreadsheet left empty."""
+        return None
 
     def is_file(self, path: Path) -> bool:
         """Returns whether the table is read from this file, under whatever name."""
@@ -131,12 +133,16 @@ class Source(abc.ABC):
         """Returns a SHA-256 of the contents, by which a run recognises its data."""
 
     @abc.abstractmethod
-    def _read(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        """Yields the columns at these positions of the header, `max_rows` at a time at most."""
+    def _read(self, positions: list[int]) -> Iterator[Block]:
+        """Yields the columns at these positions of the header, in blocks that fit in memory."""
 
-    def _read_stored(self, positions: list[int], max_rows: int) -> Iterator[Block]:
-        """Serves `arrays`. A format whose `_read` turns some values into text overrides it."""
-        return self._read(positions, max_rows)
+    def _read_stored(self, positions: list[int]) -> Iterator[Block]:
+        """Serves `stored_tables`. A format whose `_read` turns values into text overrides it."""
+        return self._read(positions)
+
+    def _interpret(self, name: str, column: ArrowColumn) -> ArrowColumn:
+        """Undoes what is particular to this file in how it writes a column's values."""
+        return column
 
     def _set_header(self, header: Sequence[str | None]) -> None:
         """Names the columns. One without a name, such as pandas's row numbers, is left out."""
@@ -155,37 +161,39 @@ class Source(abc.ABC):
     def _position(self, name: str) -> int:
         return self._positions[self.find(name).casefold()]
 
-    def _locate(self, names: Sequence[str]) -> dict[str, int]:
-        """Returns each column's position. Only a sparse table may lack some of them."""
-        return {name: self._position(name) for name in names if name in self or not self.is_sparse}
+    def _is_stored(self, name: str) -> bool:
+        return folded_name(name) in self._positions
 
-    def _tidy_chunks(
-        self, names: Sequence[str], verbatim: Sequence[str] = ()
-    ) -> Iterator[dict[str, Cells]]:
-        """Does all of `chunks` but for the canonical spelling of numbers."""
-        position_of = self._locate([*names, *verbatim])
-        positions = sorted(set(position_of.values()))
-        for block in self._read(positions, chunk_rows(len(positions))):
-            by_position = dict(zip(positions, in_parallel(as_cells, block.arrays), strict=True))
-            written = {name: by_position[position] for name, position in position_of.items()}
-            for absent in {*names, *verbatim} - written.keys():
-                written[absent] = Cells.from_arrow(pa.nulls(block.rows, TEXT))
-            tidied = in_parallel(functools.partial(self._tidy_column, written), names)
-            chunk = dict(zip(names, tidied, strict=True))
-            yield chunk | {verbatim_key(name): written[name] for name in verbatim}
+    def _positions_of(self, names: Sequence[str]) -> list[int]:
+        """Returns where the stored ones of these columns are. Only a sparse table may lack some."""
+        present = [self.find(name) for name in names if name in self or not self.is_sparse]
+        return sorted({self._position(name) for name in present if name not in self.partition})
 
-    def _tidy_column(self, written: Mapping[str, Cells], name: str) -> Cells:
-        return self._tidy(name, written[name])
+    def _assemble(
+        self,
+        blocks: Iterable[Block],
+        positions: list[int],
+        names: Sequence[str],
+        verbatim: Sequence[str] = (),
+    ) -> Iterator[pa.Table]:
+        index_of = {position: index for index, position in enumerate(positions)}
 
-    def _tidy(self, name: str, cells: Cells) -> Cells:
-        """Removes what saving may have added. A format with habits of its own extends this."""
-        longest = pc.max(pc.binary_length(cells.array)).as_py() or 0
-        if longest > MAX_BYTES:
-            raise ColumnError(
-                f"{self.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
-                "the limit."
+        def column(block: Block, name: str, is_verbatim: bool) -> ArrowColumn:
+            position = self._positions.get(folded_name(name))
+            if position is None:
+                value = self.partition[self.find(name)] if name in self else None
+                return pa.repeat(value, block.rows)
+            array = block.arrays[index_of[position]]
+            return array if is_verbatim else self._interpret(name, array)
+
+        max_rows = chunk_rows(len(positions))
+        for block in blocks:
+            table = pa.table(
+                {name: column(block, name, False) for name in names}
+                | {verbatim_key(name): column(block, name, True) for name in verbatim}
             )
-        return Cells(tidy(cells.array), cells.codes)
+            for start in range(0, block.rows, max_rows):
+                yield table.slice(start, max_rows)
 
     def _check_width(self, count: int) -> None:
         if count > MAX_COLUMNS:
@@ -234,7 +242,3 @@ def is_string_type(dtype: pa.DataType) -> bool:
     if pa.types.is_dictionary(dtype):
         dtype = dtype.value_type
     return dtype in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _folded(name: str) -> str:
-    return tidy_name(name).casefold()

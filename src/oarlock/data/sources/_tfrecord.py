@@ -12,6 +12,7 @@ from oarlock._base.protos import messages
 from oarlock.data.cells import SEPARATOR
 from oarlock.data.sources._records import RecordSource
 from oarlock.data.sources._source import MAX_BYTES, ColumnError
+from oarlock.data.sources._streams import open_bytes
 from oarlock.data.tfrecord import FRAME_BYTES, read_record
 
 PROTOS = messages(
@@ -30,7 +31,6 @@ _Feature: TypeAlias = Any
 
 #: About how much memory a parsed record takes besides its data.
 _PARSED_OVERHEAD_BYTES = 1024
-_GZIP_MAGIC = b"\x1f\x8b\x08"
 _ARROW_TYPES = {"bytes": pa.large_binary(), "float": pa.float32(), "int64": pa.int64()}
 
 
@@ -39,7 +39,7 @@ class TfRecordSource(RecordSource[_Feature]):
 
     def _records(self) -> Iterator[tuple[int, Mapping[str, _Feature]]]:
         offset = 0
-        with self._open() as file:
+        with self._locating_errors(), open_bytes(self.path) as file:
             for number in itertools.count(1):
                 self._location = f"record {number}, byte {offset}"
                 data = read_record(file, MAX_BYTES)
@@ -83,11 +83,6 @@ class TfRecordSource(RecordSource[_Feature]):
         for _, record in self._records():
             keys.update(key for key, feature in record.items() if len(feature.bytes.value) > 1)
         return keys
-
-    def _is_gzip(self) -> bool:
-        # TensorFlow gives compressed files no suffix of their own.
-        with self.path.open("rb") as file:
-            return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
 def _parse_example(data: bytes) -> dict[str, _Feature]:

@@ -75,9 +75,9 @@ def _why_not_numbers(sample: Cells, is_word: Mask) -> str:
     """Explains why a column is text, if it looks as if it were meant to be numbers or times."""
     words = sample.count(is_word)
     if sample.count(is_word & sample.matches(_FORMATTED_NUMBER)) > words / 2:
-        cause = "are text because of separators or units"
+        cause = "are text, since their separators or units are mixed or ambiguous"
     elif sample.count(is_word & sample.matches(_LOCAL_DATE)) > words / 2:
-        cause = "are text, since only dates such as 2024-05-31 are read as times"
+        cause = "are text, since the column does not tell day from month. Write them as 2024-05-31"
     elif 0 < words < sample.count(sample.is_present) / 2:
         cause = "are not numbers"
     else:

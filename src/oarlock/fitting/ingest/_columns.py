@@ -19,6 +19,7 @@ class ColumnRoles:
         split_by: The column that the user has named to split the rows by.
         inputs: All columns that the model may read.
         uses: Those whose features are to be fitted, with None where the data is to decide how.
+        declared: Those that a declared feature reads.
         left_out: The other columns, each with the reason.
     """
 
@@ -27,6 +28,7 @@ class ColumnRoles:
     split_by: str | None
     inputs: list[str]
     uses: dict[str, Use | None]
+    declared: list[str]
     left_out: dict[str, str]
 
 
@@ -52,7 +54,7 @@ def assign_roles(sources: Sequence[Source], config: Config, schema: Schema | Non
     if schema is not None:
         used = {name.casefold() for name in schema.columns}
         left_out = {name: "not in the model" for name in others if name.casefold() not in used}
-        return ColumnRoles(label, weight, split_by, schema.columns, {}, left_out)
+        return ColumnRoles(label, weight, split_by, schema.columns, {}, [], left_out)
 
     asked = {find(column): use for column, use in config.columns.items()}
     declared = [find(name) for feature in config.features or () for name in feature.columns]
@@ -67,7 +69,7 @@ def assign_roles(sources: Sequence[Source], config: Config, schema: Schema | Non
         if name not in left_out and (name in asked or name not in declared)
     }
     inputs = list(dict.fromkeys([*uses, *declared]))
-    return ColumnRoles(label, weight, split_by, inputs, uses, left_out)
+    return ColumnRoles(label, weight, split_by, inputs, uses, declared, left_out)
 
 
 def unused_time_columns(sources: Sequence[Source], roles: ColumnRoles) -> list[str]:
@@ -75,7 +77,7 @@ def unused_time_columns(sources: Sequence[Source], roles: ColumnRoles) -> list[s
 
     def is_readable(name: str) -> bool:
         try:
-            next(sources[0].chunks([name]), None)
+            next(sources[0].tables([name]), None)
         except ColumnError:
             return False
         return all(name in source for source in sources)

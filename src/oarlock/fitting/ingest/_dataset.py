@@ -12,6 +12,7 @@ from oarlock._base import notices
 from oarlock.data.cells import Cells, Chunk, Floats, Mask, count_rows, select_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.database import out_of_core
+from oarlock.data.notations import UNDECIDED, Notation, Notations
 from oarlock.data.scanning import read_labelled_chunks
 from oarlock.data.scratch import ScratchFile
 from oarlock.data.sources import Source
@@ -23,6 +24,7 @@ from oarlock.fitting.ingest._columns import ColumnRoles, assign_roles, unused_ti
 from oarlock.fitting.ingest._counting import TrainingColumns
 from oarlock.fitting.ingest._encoding import LabelledChunk
 from oarlock.fitting.ingest._holdout import Holdout, choose_holdout
+from oarlock.fitting.ingest._notations import settle_notations
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
 from oarlock.models.heads import BinaryHead, Head, infer_head
 from oarlock.models.schema import Schema
@@ -34,6 +36,7 @@ class ReadingRules(NamedTuple):
     keeps_zero_weights: bool = False
     #: Whether weights may be counts, by which the rows are then repeated.
     expands_counts: bool = True
+    chooses_notations: bool = True
     #: Picks the validation rows from stored settings, in place of `choose_holdout`.
     restore_holdout: Callable[[ColumnStore, Head, Config], Holdout] | None = None
 
@@ -57,6 +60,7 @@ class Dataset:
     Attributes:
         config: The settings, with all worked out but those that follow from the training rows.
         roles: The part that each column plays.
+        notations: Those of the columns that do not have the standard one.
         head: The label's head.
         store: The rows of the training files.
         weights: Their weights, which have a mean of 1.
@@ -66,6 +70,7 @@ class Dataset:
 
     config: Config
     roles: ColumnRoles
+    notations: dict[str, Notation]
     head: Head
     store: ColumnStore
     weights: RowWeights
@@ -158,13 +163,20 @@ def read_dataset(
     unused_times = [] if is_split_settled else unused_time_columns(sources, roles)
     columns = list(dict.fromkeys([*roles.inputs, *unused_times, *filter(None, [roles.split_by])]))
 
-    def read(files: Sequence[Source], columns: Sequence[str]) -> ColumnStore:
+    notations = {} if schema is None else dict(schema.notations)
+    undecided = _undecided_columns(roles, columns, schema) if rules.chooses_notations else []
+
+    def read(files: Sequence[Source], notations: Notations, columns: Sequence[str]) -> ColumnStore:
         chunks = read_labelled_chunks(
-            files, columns, roles.label, roles.weight, rules.keeps_zero_weights
+            files, columns, notations, roles.label, roles.weight, rules.keeps_zero_weights
         )
         return ColumnStore(chunks, file)
 
-    store = read(sources, columns)
+    # A label of NA is missing in any case, and has to be refused while its row is known.
+    provisional = {name: UNDECIDED for name in undecided if name != roles.label}
+    store = read(sources, notations | provisional, columns)
+    categories = [name for name, use in roles.uses.items() if use == "category"]
+    notations |= settle_notations(store, undecided, categories, roles.label, config.seed)
     weights = RowWeights(roles.weight)
     if roles.weight and rules.expands_counts:
         if config.weight_is_count is None:
@@ -190,9 +202,21 @@ def read_dataset(
         holdout = rules.restore_holdout(store, head, config)
     else:
         config, holdout = choose_holdout(store, head, config, [roles.inputs, unused_times])
-    read_validation = functools.partial(read, validation) if validation else None
+    read_validation = functools.partial(read, validation, notations) if validation else None
     weights = weights.with_mean_of_one(store)
-    return Dataset(config, roles, head, store, weights, holdout, read_validation)
+    return Dataset(config, roles, notations, head, store, weights, holdout, read_validation)
+
+
+def _undecided_columns(
+    roles: ColumnRoles, columns: Sequence[str], schema: Schema | None
+) -> list[str]:
+    """Returns the columns whose notation is for these rows to decide."""
+    if schema is not None:
+        fixed = {*schema.columns, *schema.notations, roles.label, roles.weight}
+    else:
+        # A declared feature gives TensorFlow's ids, which are those of the text as it is.
+        fixed = {*roles.declared, roles.weight}
+    return [name for name in [roles.label, *columns] if name not in fixed]
 
 
 def _expand_counts(

@@ -1,5 +1,6 @@
 """Fits the whole schema of a model that starts from nothing."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from oarlock.fitting.ingest._column_checks import AnomalyShares, measure_anomali
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._drift import Drift, calendar_day_features
 from oarlock.fitting.ingest._inference import ColumnDecision, infer_schema
+from oarlock.fitting.ingest._notations import describe_notation
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY
 from oarlock.models.schema import Schema
 from oarlock.runtime.messages import first_of
@@ -71,7 +73,16 @@ def _fit_features(dataset: Dataset) -> tuple[Schema, list[ColumnDecision]]:
         for declaration in dataset.config.features or ()
     ]
     with dataset.training_columns(dataset.holdout.folds != VALIDATE_ONLY) as training:
-        return infer_schema(training, dataset.head_without_leak(), dataset.roles.uses, declarations)
+        head = dataset.head_without_leak()
+        schema, decisions = infer_schema(training, head, dataset.roles.uses, declarations)
+
+    read = {*schema.columns, head.column, dataset.config.split_by}
+    notations = {name: notation for name, notation in dataset.notations.items() if name in read}
+    for number, decision in enumerate(decisions):
+        if decision.column in notations:
+            detail = f"{decision.detail}, {describe_notation(notations[decision.column])}"
+            decisions[number] = dataclasses.replace(decision, detail=detail.strip(", "))
+    return dataclasses.replace(schema, notations=notations), decisions
 
 
 def _measure_drift(dataset: Dataset, schema: Schema, earlier: Chunk, later: Chunk) -> Drift:

@@ -5,6 +5,8 @@ under `jax.jit`.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -12,17 +14,19 @@ from typing import Self
 
 import jax
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, PyTree
 from oarlock.data.cells import Cells, Floats, count_rows
-from oarlock.data.in_memory import TableLike, as_chunk
+from oarlock.data.in_memory import TableLike, as_chunk, is_stream
 from oarlock.models.activations import softmax
 from oarlock.models.heads import ClassValue
 from oarlock.models.ranking.architecture import Architecture, ids_by_table
 from oarlock.models.ranking.network import VECTORS, Network
 from oarlock.models.schema import (
+    CATEGORICAL,
     ITEM_WEIGHTS,
     POSITIONS,
     Encoded,
@@ -34,6 +38,9 @@ from oarlock.models.schema import (
 from oarlock.runtime.batching import LARGEST, by_chunks
 from oarlock.storage import exports
 from oarlock.storage.exports import Export, Rows
+
+#: The limit on the size of the network's inputs for one batch.
+_MAX_BATCH_NUMBERS = 2**24
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -101,8 +108,9 @@ class ReadyModel:
         are reported on standard error, once for each column.
 
         Args:
-            rows: One dict of raw values, a list of those, a dict of columns, or an Arrow, pandas
-                or Polars table. Columns that the model does not read are ignored.
+            rows: One dict of raw values, a list of those, a dict of columns, an Arrow, pandas or
+                Polars table, or anything with Arrow's C stream, which is read a batch at a time.
+                Columns that the model does not read are ignored.
 
         Returns:
             An array of shape [rows]. It has the probability of the positive class if there are two
@@ -165,7 +173,7 @@ class ReadyModel:
         def run(rows: NDArray[np.intp]) -> jax.Array:
             return _ensemble_mean(self.network, self._look_up(encoded, rows))
 
-        outputs = by_chunks(run, len(encoded[POSITIONS]), min_batch_size)
+        outputs = by_chunks(run, len(encoded[POSITIONS]), min_batch_size, self._max_batch_size)
         return outputs + self._downsampling_correction
 
     def member_outputs(self, encoded: Encoded) -> Floats:
@@ -174,7 +182,16 @@ class ReadyModel:
         def run(rows: NDArray[np.intp]) -> jax.Array:
             return _each_member(self.network, self._look_up(encoded, rows))
 
-        return by_chunks(run, len(encoded[POSITIONS]), LARGEST)
+        return by_chunks(run, len(encoded[POSITIONS]), LARGEST, self._max_batch_size)
+
+    @functools.cached_property
+    def _max_batch_size(self) -> int:
+        """A short batch is filled up, so a very wide model would take gigabytes for one row."""
+        schema = self.schema
+        num_vectors = sum(schema.id_widths) + len(schema.crosses) + len(schema.numeric)
+        width = self.tables[CATEGORICAL].values.shape[1]
+        numbers = num_vectors * width + len(schema.numeric) * schema.model_constants.pieces
+        return _MAX_BATCH_NUMBERS // numbers
 
     @property
     def _downsampling_correction(self) -> float:
@@ -182,7 +199,13 @@ class ReadyModel:
         return math.log(self.architecture.negative_rate)
 
     def _outputs_for(self, rows: TableLike) -> Floats:
-        chunk = as_chunk(rows, self.schema.columns, self.schema.list_columns)
+        if is_stream(rows):
+            with pa.RecordBatchReader.from_stream(rows) as batches:
+                # The empty table has its columns checked too, and gives the shape.
+                parts = itertools.chain([batches.schema.empty_table()], batches)
+                return np.concatenate([self._outputs_for(part) for part in parts], dtype=np.float32)
+        schema = self.schema
+        chunk = as_chunk(rows, schema.columns, schema.list_columns, schema.notations)
         if not count_rows(chunk):
             return np.zeros((0, self.schema.head.num_outputs))
         encoded = self.schema.encode(chunk)

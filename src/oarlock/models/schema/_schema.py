@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from oarlock._base.types import HostArray
 from oarlock.data.cells import Chunk, Floats, Integers, Mask, count_rows, in_parallel
+from oarlock.data.notations import Notation
 from oarlock.models.heads import StoredHead
 from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
 from oarlock.models.schema._constants import ModelConstants
@@ -72,6 +73,8 @@ class Schema:
         headerless_columns: How many columns the training files had if they had no header.
         constant: What the training rows say without any column: the share of each class, or the
             mean encoded quantity. Format version 2 has none.
+        notations: How the columns write their values, for those that are not read in the standard
+            way. Rows are read by them before they are encoded.
     """
 
     head: Annotated[StoredHead, pydantic.Field(alias="label")]
@@ -84,6 +87,7 @@ class Schema:
     headerless_columns: Annotated[int, pydantic.Field(alias="unnamed")] = 0
     constant: list[float] | None = None
     model_constants: ModelConstants = field(default_factory=ModelConstants)
+    notations: dict[str, Notation] = field(default_factory=dict)
 
     # The columns and the features
 

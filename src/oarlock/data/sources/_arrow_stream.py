@@ -1,0 +1,41 @@
+"""Reads anything that offers Arrow's C stream, such as a DuckDB relation or a query's result."""
+
+import hashlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from oarlock.data.scratch import ScratchFile
+from oarlock.data.sources._source import Block, Source, is_string_type
+from oarlock.data.spelling import is_readable
+
+
+class StreamSource(Source):
+    """A stream can be read only once, so its batches are kept in `file`, and never in memory."""
+
+    def __init__(self, name: str, stream: object, file: ScratchFile) -> None:
+        super().__init__(name)
+        self._file = file
+        self._extents = []
+        with pa.RecordBatchReader.from_stream(stream) as batches:
+            self._schema = batches.schema
+            self._set_header(self._schema.names)
+            for batch in filter(len, batches):
+                self._extents.append(file.append_batch(batch))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for extent in self._extents:
+            digest.update(self._file.read(extent))
+        return digest.hexdigest()
+
+    def holds_text(self, name: str) -> bool:
+        return is_string_type(self._schema[self._position(name)].type)
+
+    def _read(self, positions: list[int]) -> Iterator[Block]:
+        for field in map(self._schema.field, positions):
+            if not is_readable(field.type):
+                raise self._nested_error(field.name, field.type)
+        for extent in self._extents:
+            batch = self._file.read_batch(extent)
+            yield Block(len(batch), [batch[position] for position in positions])

@@ -1,0 +1,108 @@
+"""Text files, against what Python's and pandas' writers have put into them."""
+
+import csv
+import gzip
+import io
+import os
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oarlock.data.sources import ReadHints, open_sources
+from tests.data.tables import read
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("oarlock.data.sources._parsing._BLOCK_BYTES", 37)
+
+
+def as_written(path):
+    with open_sources(path, ReadHints(["a"])) as (source,):
+        tables = source.tables([], verbatim=source.columns)
+        return [list(row.values()) for table in tables for row in table.to_pylist()]
+
+
+def test_any_cell_survives_wherever_a_block_ends(tmp_path, small_blocks):
+    cell = st.text('x,;|"\\\r\n é', min_size=1, max_size=8).map(lambda text: f"<{text}")
+
+    @settings(max_examples=60)
+    @given(
+        st.lists(st.lists(cell, min_size=3, max_size=3), min_size=1, max_size=8),
+        st.sampled_from(",;|"),
+        st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    )
+    def check(rows, delimiter, quoting):
+        writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
+        writer.writerows([["a", "b", "c"], *rows])
+        (tmp_path / "t.csv").write_bytes(text.getvalue().encode())
+        assert as_written(tmp_path / "t.csv") == rows
+
+    check()
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_cells_of_several_lines_from_pandas(tmp_path, delimiter):
+    notes = ["Fine", "Bad\nLate, broken, dirty\nNever again", 'So-so\n"as, is"']
+    notes = np.random.default_rng(0).choice(notes, 120_000)
+    frame = pd.DataFrame({"a": np.arange(len(notes)).astype(str), "note": notes, "b": "x"})
+    frame.to_csv(tmp_path / "t.txt", sep=delimiter, index=False)
+    assert read(tmp_path / "t.txt") == frame.to_dict("list")
+
+
+def test_sparks_escapes(tmp_path):
+    (tmp_path / "t.csv").write_text('a,b\n"say \\"hi\\", go",C:\\dir\n"5\\"","x\\\\,y"\n')
+    assert as_written(tmp_path / "t.csv") == [['say "hi", go', "C:\\dir"], ['5"', "x\\,y"]]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_the_line_of_a_bad_row_is_counted_across_blocks(tmp_path, small_blocks, end):
+    for good_rows in range(20, 30):
+        with pytest.raises(ValueError, match=f"at line {good_rows + 3}: "):
+            read(tmp_path / "t.csv", end.join(["", "a,b", *["1,22"] * good_rows, "3", "4,5"]))
+
+
+def test_a_blank_line_among_single_cells_is_one_missing_value(tmp_path, small_blocks):
+    assert read(tmp_path / "t.csv", "a\r\n" + "10\r\n\r\n" * 40)["a"] == ["10", None] * 40
+
+
+def test_a_flipped_bit_in_a_gzip_never_changes_a_value(tmp_path):
+    text = "a,b\n" + "".join(f"{i},{i * i}\n" for i in range(300))
+    sound = gzip.compress(text.encode())
+    # The first ten bytes have a time and other notes, which no checksum covers.
+    for position in np.random.default_rng(0).integers(10, len(sound) - 10, 60):
+        damaged = bytearray(sound)
+        damaged[position] ^= 1
+        with pytest.raises(ValueError, match=r"t\.csv\.gz"):
+            read(tmp_path / "t.csv.gz", damaged)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (["1.170;x", "2,5;x", "1.076,25;x"], ["1170", "2.5", "1076.25"]),
+        (["1.170;x", "2.5;x"], ["1.170", "2.5"]),
+        (["1.170;x", "3;0.25"], ["1.170", "3"]),
+        (["1,170;x", "3;y"], ["1.170", "3"]),
+        (["1,170;x", "3;0.25"], ["1,170", "3"]),
+        (["192.168.100.200;0,5"], ["192.168.100.200"]),
+    ],
+)
+def test_between_semicolons_the_whole_file_tells_the_decimal_mark(
+    tmp_path, small_blocks, rows, expected
+):
+    filler = "7;z\n" * 20
+    values = read(tmp_path / "t.csv", "a;b\n" + f"\n{filler}".join(rows))["a"]
+    assert values[::21] == expected
+
+
+def test_a_pipe_is_read_like_its_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    writer = threading.Thread(target=pipe.write_bytes, args=[gzip.compress(b"a,b\n1,2\n")])
+    writer.start()
+    assert read(pipe) == {"a": ["1"], "b": ["2"]}
+    writer.join()
