@@ -77,6 +77,7 @@ def zipped(members):
         ("t.csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
         ("t.zip", zipped({"in/t.csv": CLEAN, "__MACOSX/in/._t.csv": "x"})),
         ("lines.zip", zipped({"t.jsonl": LINES})),
+        ("mac.jsonl", LINES.replace("\n", "\r")),
         ("powershell.jsonl", LINES.encode("utf-16")),
         ("data_tfrecord-00000-of-00001.gz", gzip.compress(RECORDS)),
         ("nameless", RECORDS),
@@ -175,6 +176,10 @@ def test_a_title_above_the_header_is_passed_with_a_note(tmp_path, capsys):
     content = "Clicks, by day\nsaved on Monday\n\n" + CLEAN
     assert read(tmp_path / "t.csv", content, [["y"]]) == EXPECTED
     assert capsys.readouterr().err == f"{tmp_path / 't.csv'}: the header is on line 4.\n"
+
+
+def test_a_tsv_that_was_saved_with_commas_is_known_by_its_header(tmp_path):
+    assert read(tmp_path / "t.tsv", CLEAN, [["y"]]) == EXPECTED
 
 
 def test_columns_without_a_header_are_numbered(tmp_path):

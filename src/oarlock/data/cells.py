@@ -57,7 +57,8 @@ class Cells:
     @staticmethod
     def from_arrow(column: ArrowColumn) -> "Cells":
         """Dictionary-encodes a column."""
-        encoded = pc.dictionary_encode(contiguous(column), null_encoding="encode")
+        # The pieces of a chunked column come to share one dictionary, so only codes are copied.
+        encoded = contiguous(pc.dictionary_encode(column, null_encoding="encode"))
         return Cells(encoded.dictionary, encoded.indices.to_numpy())
 
     @staticmethod
@@ -70,6 +71,14 @@ class Cells:
 
     def __getitem__(self, rows: slice | Mask | Integers) -> "Cells":
         return Cells(self.values, self.codes[rows])
+
+    def compacted(self) -> "Cells":
+        """Drops the values that no row has, so that no work is spent on them."""
+        is_used = self.counts > 0
+        if is_used.all():
+            return self
+        new_codes = np.cumsum(is_used, dtype=np.int32) - 1
+        return Cells(self.array.filter(is_used), new_codes[self.codes])
 
     @functools.cached_property
     def array(self) -> pa.Array:
@@ -118,6 +127,8 @@ class Cells:
         """Each value as seconds since 1970, or NaN if it is neither an ISO nor a numeric time."""
         seconds = times.from_numbers(self.numbers)
         is_word = np.isnan(self.numbers)
+        if is_word.any() and isinstance(self.values, pa.Array):
+            is_word = self.matches(times.STARTS_WITH_DATE)
         if is_word.any():
             words = itertools.compress(self.to_list(), is_word)
             seconds[is_word] = np.fromiter(map(times.from_iso, words), np.float64)

@@ -33,6 +33,7 @@ class ColumnStore:
     def __init__(self, chunks: Iterable[Chunk], file: ScratchFile) -> None:
         self._file = file
         self._chunks: list[_StoredChunk] = []
+        self._samples: dict[tuple[str, int], Cells] = {}
         self.rows = 0
         for chunk in chunks:
             extents = {name: file.append_batch(_to_batch(cells)) for name, cells in chunk.items()}
@@ -72,6 +73,13 @@ class ColumnStore:
             )
         size = min(self.rows, max_rows)
         return np.sort(np.random.default_rng([seed, 1]).choice(self.rows, size, replace=False))
+
+    def sample(self, names: Sequence[str], seed: int) -> Chunk:
+        """Returns some columns of the rows that `draw_rows(seed)` gives. Each is gathered once."""
+        new_names = [name for name in names if (name, seed) not in self._samples]
+        for name, cells in self.take(new_names, self.draw_rows(seed)).items():
+            self._samples[name, seed] = cells
+        return {name: self._samples[name, seed] for name in names}
 
     def take(self, names: Sequence[str], row_numbers: NDArray[np.int64]) -> Chunk:
         """Gathers the rows with these sorted numbers into one chunk."""

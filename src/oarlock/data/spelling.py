@@ -170,20 +170,20 @@ def is_readable(dtype: pa.DataType) -> bool:
 
 def as_cells(column: ArrowColumn) -> Cells:
     """Turns a column of any readable type into text, which is not yet `canonical`."""
+    if pa.types.is_string(column.type) or pa.types.is_integer(column.type):
+        return _encode_then_cast(column)
     array = contiguous(column)
     if pa.types.is_dictionary(array.type):
         return as_cells(array.dictionary_decode())
     if is_list(array.type):
         return _join_lists(array)
-    if pa.types.is_integer(array.type):
-        return _encode_then_cast(array)
     if any(is_type(array.type) for is_type in _BINARY_TYPES):
         # Bytes that are not UTF-8, such as a digest's, are spelled with escapes.
         array = _evaluate("coalesce(try(decode(x)), x::VARCHAR)", array.cast(pa.large_binary()))
     elif not any(is_type(array.type) for is_type in _TYPES_SPELLED_BY_ARROW):
         # Stored vocabularies have dates, decimals and floats as DuckDB spells them.
         array = _evaluate("x::VARCHAR", _widen(array))
-    return _encode_then_cast(array if pa.types.is_string(array.type) else array.cast(TEXT))
+    return _encode_then_cast(array.cast(TEXT))
 
 
 def _encode_then_cast(column: ArrowColumn) -> Cells:

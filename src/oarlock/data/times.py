@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 SECONDS_PER_DAY = 86_400
 
-_starts_with_date = re.compile(r"\d{4}[-/]\d\d[-/]\d\d").match
+STARTS_WITH_DATE = r"^\d{4}[-/]\d\d[-/]\d\d"
+_starts_with_date = re.compile(STARTS_WITH_DATE).match
 #: Unix times are recognised from 1973 to 2100. That range is less than a thousandfold, so the size
 #: of a number tells its unit.
 _FIRST_SECOND = 1e8

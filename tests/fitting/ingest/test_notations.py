@@ -11,6 +11,7 @@ from oarlock.data.column_store import ColumnStore
 from oarlock.data.notations import STANDARD, UNDECIDED
 from oarlock.data.scratch import ScratchFile
 from oarlock.fitting.ingest._notations import settle_notations
+from tests.data.tables import cells
 
 
 def settled(values, categories=(), label="y"):
@@ -78,3 +79,12 @@ def test_categories_and_classes_keep_their_names():
     assert settled(shares, categories=["x"]) == shares
     assert settled(shares[:3], label="x") == shares[:3]
     assert settled(shares, label="x")[:2] == ["0.01", "0.02"]
+
+
+def test_a_point_that_may_separate_thousands_is_warned_of_beside_decimal_commas():
+    chunk = {"price": cells(["2,5", "3"]), "views": cells(["409", "3.109"])}
+    with (
+        contextlib.closing(ScratchFile()) as file,
+        pytest.warns(UserWarning, match=r"3\.109 of 'views'.*separates thousands"),
+    ):
+        settle_notations(ColumnStore([chunk], file), list(chunk), [], "y", seed=0)

@@ -39,10 +39,15 @@ class CsvSource(FileSource):
             lines = _first_lines(stream)
             text = [_decode(line, number) for number, line in enumerate(lines)]
             layout = find_layout(text, self._delimiters, hints.names, not is_numbered)
+        wanted = set(map(folded_name, hints.names))
+        if self._delimiters != DELIMITERS and not layout.has_any(wanted):
+            # A spreadsheet keeps a file's name when it saves it with another delimiter.
+            other = find_layout(text, DELIMITERS, hints.names, not is_numbered)
+            layout = other if other.has_any(wanted) else layout
         self._delimiter = layout.delimiter
         self._width = len(layout.first_row)
         self._check_width(self._width)
-        self.has_header = not is_numbered or layout.has_any(set(map(folded_name, hints.names)))
+        self.has_header = not is_numbered or layout.has_any(wanted)
         if self.has_header and not any(map(str.strip, layout.first_row)):
             raise ValueError(f"{name} is empty, or its first line is no header.")
         self._start = sum(
@@ -138,7 +143,7 @@ class CsvSource(FileSource):
 
 
 class TsvSource(CsvSource):
-    """A text file that is known to have tabs between its cells."""
+    """A text file that has tabs between its cells, unless its header shows otherwise."""
 
     _delimiters = ("\t",)
 

@@ -1,8 +1,10 @@
 """Reads files with one JSON object on each line."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO, cast
 
 import pyarrow as pa
 
@@ -24,8 +26,13 @@ class JsonLinesSource(RecordSource[object]):
     """A JSON Lines file, whose values are plain or are lists of plain values."""
 
     def _records(self) -> Iterator[tuple[int, Mapping[str, object]]]:
-        with self._locating_errors(), open_text(self.path) as file:
-            lines = iter(lambda: file.readline(MAX_BYTES + 1), b"")
+        with (
+            self._locating_errors(),
+            open_text(self.path) as stream,
+            # This splits at any kind of line end, and leaves a bad byte for its own line's error.
+            io.TextIOWrapper(cast(BinaryIO, stream), "latin-1") as file,
+        ):
+            lines = iter(lambda: file.readline(MAX_BYTES + 1).encode("latin-1"), b"")
             for number, line in enumerate(lines, 1):
                 self._location = f"line {number}"
                 if number == 1 and line.lstrip().startswith(b"["):

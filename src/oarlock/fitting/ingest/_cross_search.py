@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Mapping, Sequence
 
-from oarlock.data.cells import Integers
+from oarlock.data.cells import Integers, in_parallel
 from oarlock.fitting.ingest._effects import SWEEPS, DenseIds, RandomEffects, dense_ids
 from oarlock.models.schema import Factor
 
@@ -70,14 +70,17 @@ class _Search:
     def _offer_extensions(self, base: Sequence[Factor]) -> None:
         """Queues each cross of `base` with one more factor, if it gains enough."""
         base_ids = self._ids_of(base)
+        crosses = {}
         for factor in self._candidates:
             cross = tuple(sorted([*base, factor]))
             names = {self._feature_names[part.feature] for part in cross}
             if cross not in self._measured and len(names) == len(cross):
                 self._measured.add(cross)
-                gain = self._fit.gain(self._combine(base_ids, factor))
-                if gain > _MIN_GAIN:
-                    heapq.heappush(self._queue, (-gain, cross))
+                crosses[factor] = cross
+        gains = in_parallel(lambda factor: self._fit.gain(self._combine(base_ids, factor)), crosses)
+        for cross, gain in zip(crosses.values(), gains, strict=True):
+            if gain > _MIN_GAIN:
+                heapq.heappush(self._queue, (-gain, cross))
 
     def _ids_of(self, cross: Sequence[Factor]) -> DenseIds:
         ids = self._ids[cross[0]]

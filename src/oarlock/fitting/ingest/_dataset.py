@@ -80,7 +80,7 @@ class Dataset:
     @functools.cached_property
     def sample(self) -> Sample:
         rows = self.store.draw_rows(self.config.seed)
-        cells = self.store.take(self.store.columns, rows)
+        cells = self.store.sample(self.store.columns, self.config.seed)
         return Sample(cells, self.holdout.folds[rows], self.weights.read(cells))
 
     def validation_files(self, columns: Sequence[str]) -> ColumnStore | None:
@@ -93,7 +93,7 @@ class Dataset:
         for rows, chunk in self.store.chunks(list(dict.fromkeys([*extra, *columns]))):
             is_kept = is_chosen[rows]
             if is_kept.any():
-                kept = chunk if is_kept.all() else select_rows(chunk, is_kept)
+                kept = {name: _select(cells, is_kept) for name, cells in chunk.items()}
                 yield LabelledChunk(
                     kept, self.holdout.folds[rows][is_kept], self.weights.read(kept)
                 )
@@ -111,7 +111,8 @@ class Dataset:
 
         def read(name: str) -> Iterator[tuple[Cells, Floats]]:
             for rows, chunk in self.store.chunks([name, *self.weights.columns]):
-                yield chunk[name][is_chosen[rows]], self.weights.read(chunk)[is_chosen[rows]]
+                if (is_kept := is_chosen[rows]).any():
+                    yield _select(chunk[name], is_kept), self.weights.read(chunk)[is_kept]
 
         with out_of_core() as connection:
             yield TrainingColumns(
@@ -132,6 +133,13 @@ class Dataset:
                 yield chunk.cells[self.head.column], chunk.weights
 
         return self.head.refitted(read_labels)
+
+
+def _select(cells: Cells, is_kept: Mask) -> Cells:
+    if is_kept.all():
+        return cells
+    # Most rows have most of the values, and then it does not pay to look for the others.
+    return cells[is_kept].compacted() if is_kept.mean() < 0.5 else cells[is_kept]
 
 
 def read_dataset(

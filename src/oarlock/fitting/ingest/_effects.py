@@ -41,7 +41,12 @@ def dense_ids(levels: Integers) -> DenseIds:
 
 def effective_weights(weights: Floats) -> Floats:
     """Rescales weights to sum to Kish's effective sample size, as unequal ones tell less."""
-    return weights * weights.sum() / (weights @ weights)
+    return weights * weights.sum() / _dot(weights, weights)
+
+
+def _dot(first: Floats, second: Floats) -> float:
+    """Avoids BLAS, whose threads spin between calls and cost more than the whole fit."""
+    return float(np.einsum("i,i", first, second))
 
 
 class _Term(NamedTuple):
@@ -149,7 +154,9 @@ class RandomEffects:
     def _linearize(self) -> None:
         """Computes each row's slope and curvature of the log-likelihood, by its prediction."""
         if self._is_binary:
-            probabilities = 1 / (1 + np.exp(-self._predictions.clip(-15, 15)))
+            # NumPy's exp is several times as fast in float32.
+            odds_against = np.exp(-self._predictions.clip(-15, 15), dtype=np.float32)
+            probabilities = 1 / np.add(1, odds_against, dtype=np.float64)
             self._slopes = (self._target - probabilities) * self._weights
             self._curvatures = probabilities * (1 - probabilities) * self._weights
         else:
@@ -206,7 +213,7 @@ class _PairSums(NamedTuple):
         variance = start
         for _ in range(3):
             trust = 1 / (1 + variance * self.curvature) ** 2
-            estimate = trust @ self.agreement / (trust @ self.expected + 1e-9)
+            estimate = _dot(trust, self.agreement) / (_dot(trust, self.expected) + 1e-9)
             variance = float(np.clip(estimate, _MIN_VARIANCE, _MAX_VARIANCE))
         return variance
 

@@ -47,8 +47,7 @@ def fit_first_schema(dataset: Dataset) -> FirstSchema:
     if validation_files is None:
         later = sample.where(sample.folds == VALIDATE_ONLY).cells
     else:
-        rows = validation_files.draw_rows(config.seed)
-        later = validation_files.take(validation_files.columns, rows)
+        later = validation_files.sample(validation_files.columns, config.seed)
     has_later = count_rows(later) > 0
     drift = _measure_drift(dataset, schema, trained, later) if has_later else Drift()
 

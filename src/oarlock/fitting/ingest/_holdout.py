@@ -80,8 +80,7 @@ def choose_holdout(
     if config.split == "groups":
         raise ValueError("--split groups needs a column. Name it with --split-by.")
 
-    sampled_rows = store.draw_rows(config.seed)
-    found = (find_time_column(store.take(names, sampled_rows)) for names in time_candidates)
+    found = (find_time_column(store.sample(names, config.seed)) for names in time_candidates)
     column = next(filter(None, found), None)
     if column is None:
         if config.split == "latest":

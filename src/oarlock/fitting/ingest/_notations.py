@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock._base import notices
 from oarlock.data.cells import Cells, Mask, in_parallel
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.notations import NA, SQL_NULL, STANDARD, Form, Notation, rewrite, unit_of
@@ -72,7 +73,21 @@ def settle_notations(
             notations[name] = notation
         if notation != STANDARD or has_na:
             store.respell(name, notation.read)
+    if any(notation.form == "decimal comma" for notation in notations.values()):
+        for name in columns:
+            if name not in notations and name not in categories:
+                _warn_of_doubtful_points(name, store.take_column(name, rows))
     return notations
+
+
+def _warn_of_doubtful_points(name: str, sample: Cells) -> None:
+    is_doubtful = sample.matches(_DOUBTFUL_POINT)
+    if is_doubtful.any() and not (sample.matches(r"^-?\d+\.\d+$") & ~is_doubtful).any():
+        notices.warn(
+            f"other columns have decimal commas, but in {sample.example(is_doubtful)} of {name!r} "
+            "the point is read as a decimal one. If it separates thousands, save the numbers "
+            "without such separators."
+        )
 
 
 def describe_notation(notation: Notation) -> str:
