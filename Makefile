@@ -49,7 +49,8 @@ format: $(VENV)/.tools
 
 test: lint pytest
 
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+# There is a worker more than there are cores, as many tests wait for the processes that they start.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal $(PYTEST_FLAGS)
 pytest: install $(VENV)/.tools
 	$(PYTEST)
 

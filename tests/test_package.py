@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.as_users_compile
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -38,6 +36,7 @@ def test_examples_in_the_docs_run(page):
     assert run_python("\n".join([*blocks, "print('done')"])).endswith("done")
 
 
+@pytest.mark.as_users_compile
 @pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py"])
 def test_examples_learn(name, tmp_path):
     if name == "two_tower.py":

@@ -4,7 +4,11 @@ from tests.cli import faults
 from tests.processes import launch
 
 
-@pytest.mark.parametrize("kinds", [["SIGTERM", "mid-save"], ["one of two"]], ids=", ".join)
+@pytest.mark.parametrize(
+    "kinds",
+    [["SIGTERM", "mid-save"], pytest.param(["one of two"], marks=pytest.mark.wide)],
+    ids=", ".join,
+)
 def test_a_broken_run_ends_with_the_same_bits(tmp_path, kinds):
     expected = faults.unbroken(tmp_path / "unbroken", faults.KINDS[kinds[0]])
     for seed, kind in enumerate(kinds, 1):

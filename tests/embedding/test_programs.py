@@ -41,8 +41,21 @@ def returning_other_rows(embedding, state, ids, other):
 def skipping_bad_steps(embedding, state, ids, other):
     vectors = embedding.lookup(state, ids)
     is_good = other.invalid_counts["one"] == 0
-    update = lambda state: embedding.update(state, ids, ones(vectors))  # noqa: E731
-    return jax.lax.cond(is_good, update, lambda state: state, state), vectors
+
+    def update(state):
+        return embedding.update(state, ids, ones(vectors))
+
+    # A GPU's compiler copies the tables around a `cond`, so there a loop stands in for it.
+    def once(state):
+        return jax.lax.while_loop(
+            lambda c: c[0], lambda c: (False, update(c[1])), (is_good, state)
+        )[1]
+
+    def branch(state):
+        return jax.lax.cond(is_good, update, lambda state: state, state)
+
+    is_gpu = jax.config.jax_default_device.platform == "gpu"
+    return (once if is_gpu else branch)(state), vectors
 
 
 def scanning(embedding, state, ids, other):

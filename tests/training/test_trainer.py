@@ -189,6 +189,16 @@ def test_a_non_finite_step_never_reaches_the_state(tmp_path, value):
     assert_equal(contents(trainer, embedding), contents(healthy, embedding))
 
 
+def test_a_gpus_way_of_skipping_a_step_gives_the_same_state():
+    batches = click_batches([4] * 3)
+    batches[1]["clicked"][0] = np.nan
+    branching, looping = (clicks(skip_non_finite=True) for _ in range(2))
+    looping[0]._run.steps._platform = "gpu"
+    for trainer, _ in branching, looping:
+        trainer.train(batches, epochs=1)
+    assert_close(contents(*looping), contents(*branching))
+
+
 def test_a_state_that_the_optimizer_ruins_is_not_saved_but_a_mask_is(tmp_path):
     ruinous = optax.sgd(lambda step: jnp.where(step == 2, jnp.inf, 0.1))
     params = {"w": np.zeros(2, np.float32), "mask": np.float32([-np.inf])}

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 from jax.typing import ArrayLike
 
 from oarlock._base.types import HostArray, PyTree
+from oarlock._compat import is_traced
 
 
 def automatic(mesh: Mesh | None) -> Mesh:
@@ -33,14 +34,16 @@ def from_local(tree: PyTree, sharding: Sharding | None) -> PyTree:
     """
     if sharding is None:
         return jax.device_put(tree)
+    if any(map(is_traced, jax.tree.leaves(tree))):
+        # The placing becomes part of the program, whose devices may be there only to compile for.
+        return jax.device_put(tree, sharding)
     is_one_process = sharding.is_fully_addressable
 
     def place(leaf: ArrayLike) -> jax.Array:
         if is_one_process and type(leaf) is np.ndarray:
             # For a batch's many small arrays, this takes half of `device_put`'s time.
             return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
-        is_traced = isinstance(leaf, jax.core.Tracer)
-        if is_one_process or is_traced or not getattr(leaf, "is_fully_addressable", True):
+        if is_one_process or not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 

@@ -78,6 +78,7 @@ class Steps:
         self.model = model
         self.settings = settings
         self.padding = PaddingPolicy(settings.pad_batches)
+        self._platform = replicated.mesh.devices.flat[0].platform
         self._optimizer = optax.with_extra_args_support(optimizer)
         consuming_state = functools.partial(
             jax.jit, donate_argnums=0, out_shardings=(shardings, replicated, replicated)
@@ -186,8 +187,7 @@ class Steps:
         def update(state: TrainState) -> TrainState:
             return self._updated(state, batch, result, mean_loss, real_rows)
 
-        # This is a branch, since selecting between two states would copy every table.
-        state = lax.cond(is_finite, update, lambda state: state, state)
+        state = _applied_if(is_finite, update, state, self._platform)
         has_counted = is_finite | self.settings.skip_non_finite
         state = state._replace(step=jnp.where(has_counted, state.step + 1, state.step))
         report = StepReport(result.loss_sum, real_rows, is_finite)
@@ -284,6 +284,21 @@ class Steps:
         with rows.explained():
             results = self.model.predictions(function, state.params, inputs)
         return rows.pad(results), batch.is_real
+
+
+def _applied_if(
+    condition: Array, update: Callable[[TrainState], TrainState], state: TrainState, platform: str
+) -> TrainState:
+    """`update(state)` or else `state`. Selecting between the two would copy every table."""
+    if platform != "gpu":
+        return lax.cond(condition, update, lambda state: state, state)
+
+    # A GPU's compiler copies them around a branch too, but not around a loop of one step or none.
+    def run_once(carry: tuple[Array, TrainState]) -> tuple[Array, TrainState]:
+        return jnp.bool_(False), update(carry[1])
+
+    _, state = lax.while_loop(lambda carry: carry[0], run_once, (condition, state))
+    return state
 
 
 @jax.named_scope("checks")

@@ -67,7 +67,7 @@ class TestContinuous:
 
     @pytest.mark.parametrize(
         ("between_renewals", "kept"),
-        [([1, 2, 3, 4], [3, 4]), ([2, 0, 1], [2, 1])],
+        [pytest.param([1, 2, 3, 4], [3, 4], marks=pytest.mark.wide), ([2, 0, 1], [2, 1])],
     )
     def test_it_keeps_the_last_recordings_in_which_anything_ran(
         self, address, tmp_path, between_renewals, kept
