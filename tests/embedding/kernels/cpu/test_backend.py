@@ -13,7 +13,8 @@ import pytest
 import oarlock as ol
 from oarlock.embedding import kernels as interface
 from oarlock.embedding.kernels.cpu import library
-from tests.oracle import OPTIMIZERS
+from tests.embedding.helpers import wide
+from tests.oracle import OPTIMIZERS, pooling_matrix
 
 pytestmark = pytest.mark.backends("cpu")
 
@@ -77,6 +78,30 @@ def test_every_instruction_set_gives_the_same_bits(backend, use_library, name):
         for _ in range(2):
             state = embedding.update(state, ids, embedding.lookup(state, ids))
         results.append(state)
+    for other in results[1:]:
+        jax.tree.map(np.testing.assert_array_equal, other, results[0])
+
+
+@pytest.mark.parametrize("dim", [16, wide(32), wide(64), 128])
+@pytest.mark.parametrize("rule", [ol.optim.SGD, ol.optim.Adagrad, ol.optim.RowwiseAdagrad])
+def test_the_unrolled_kernels_give_the_bits_of_the_general_ones(backend, use_library, rule, dim):
+    """A clip that never bites keeps an update from the loops that are unrolled for usual widths."""
+    rng = np.random.default_rng(0)
+    weights = rng.random((300, dim), np.float32)
+    bags = ol.Bags(rng.integers(-1, 300, 3000), np.full(500, 6), rng.random(3000))
+    results = []
+    for lanes, clip in [(4, 1e30), (4, None), (8, None), (16, None)]:
+        use_library(lanes=lanes)
+        table = ol.Table("t", 300, dim, rule(0.1, weight_decay=0.01, clip_gradient=clip))
+        embedding = ol.Embedding(ol.Feature(table, on_invalid="zero"), kernels="native")
+        state, ids = (
+            embedding.init(jax.random.key(0), weights={"t": weights}),
+            embedding.prepare(bags),
+        )
+        vectors = embedding.lookup(state, ids)
+        results.append((vectors, embedding.update(state, ids, vectors).storages))
+    expected = pooling_matrix(bags, 300, "mean")[0] @ weights
+    np.testing.assert_allclose(results[0][0], expected, rtol=1e-5)
     for other in results[1:]:
         jax.tree.map(np.testing.assert_array_equal, other, results[0])
 

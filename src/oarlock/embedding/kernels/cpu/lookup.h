@@ -38,19 +38,15 @@ class LookupJob {
   void Run(int64_t index) const {
     const Task task = tasks_[index];
     const int64_t dim = table_.dim;
-    const bool as_stored =
-        table_.format == Format::kFloat32 && !table_.stamps && quantization_.step == 0;
-    std::vector<float> scratch(as_stored ? 0 : dim);
-    StoredRows terms{batch_.rows, batch_.weights, table_.FloatRow(0), dim, batch_.size,
-                     *task.segment, 1.0f};
+    if (table_.format == Format::kFloat32 && !table_.stamps && quantization_.step == 0) {
+      const auto pool = [&](auto width) { PoolStored<kLanes>(task, width); };
+      if (!WithUsualDim(dim, pool)) pool(dim);
+      return;
+    }
+    std::vector<float> scratch(dim);
     for (int64_t bag = task.first_bag; bag < task.last_bag; ++bag) {
       float* out = task.segment->vectors + (bag - task.segment->first_bag) * dim;
-      if (as_stored) {
-        terms.scale = batch_.Scale(bag);
-        SumRows<kLanes>(terms, batch_.Start(bag), batch_.Start(bag + 1), dim, out);
-      } else {
-        PoolConverted(*task.segment, bag, scratch.data(), out);
-      }
+      PoolConverted(*task.segment, bag, scratch.data(), out);
     }
   }
 
@@ -80,6 +76,23 @@ class LookupJob {
     }
     float Weight(int64_t i) const { return weights ? weights[i] * scale : scale; }
   };
+
+  // Pools a task's bags from rows that need no conversion.
+  template <int kLanes, class Dim>
+  void PoolStored(const Task task, const Dim dim) const {
+    const int32_t* offsets = batch_.offsets;
+    const float* scales = batch_.scales;
+    StoredRows terms{batch_.rows, batch_.weights, table_.FloatRow(0), dim, batch_.size,
+                     *task.segment, 1.0f};
+    float* out = task.segment->vectors + (task.first_bag - task.segment->first_bag) * dim;
+    int64_t begin = batch_.Start(task.first_bag);
+    for (int64_t bag = task.first_bag; bag < task.last_bag; ++bag, out += dim) {
+      const int64_t end = offsets ? offsets[bag + 1] : bag + 1;
+      if (scales) terms.scale = scales[bag];
+      SumRows<kLanes>(terms, begin, end, dim, out);
+      begin = end;
+    }
+  }
 
   // Pools a bag whose rows must first be widened, decayed or quantized.
   void PoolConverted(const Segment& segment, int64_t bag, float* scratch, float* out) const {

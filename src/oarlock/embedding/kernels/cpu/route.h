@@ -46,11 +46,10 @@ inline void Route(const Routing& routing, int32_t* rows, int64_t size, int32_t* 
   std::vector<uint32_t> shards(distinct);
   std::fill_n(shard_offsets, routing.shards + 1, 0);
   const RoutedTable* table = routing.tables;
+  const RoutedTable* last_table = table + routing.table_count - 1;
   uint32_t highest = 0;
   for (uint32_t i = 0; i < distinct; ++i) {
-    while (table + 1 < routing.tables + routing.table_count && table[1].stack_row <= stack_rows[i]) {
-      ++table;
-    }
+    while (table != last_table && table[1].stack_row <= stack_rows[i]) ++table;
     const auto id = static_cast<uint32_t>(stack_rows[i] - table->stack_row);
     const auto stride = static_cast<uint32_t>(table->stride);
     const int64_t shard = table->first_shard + id % stride;

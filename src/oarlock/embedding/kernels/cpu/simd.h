@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 // For loops over a row's columns, whose iterations are independent.
@@ -49,6 +50,22 @@ void RunVectorised([[maybe_unused]] int lanes, const Job& job, int64_t task) {
   if (lanes == 8) return Run8(job, task);
 #endif
   Run4(job, task);
+}
+
+template <int64_t kValue>
+using Constant = std::integral_constant<int64_t, kValue>;
+
+// For the usual widths of a row, calls body(width) with the width as a type, and returns true. The
+// compiler then unrolls the loops over a row and keeps it in registers. That leaves so few
+// instructions for each row that the CPU can work on several at once.
+template <class Body>
+inline bool WithUsualDim(int64_t dim, Body body) {
+  const auto attempt = [&](auto usual) {
+    if (dim == usual) body(usual);
+    return dim == usual;
+  };
+  return attempt(Constant<16>{}) || attempt(Constant<32>{}) || attempt(Constant<64>{}) ||
+         attempt(Constant<128>{});
 }
 
 inline void Prefetch(const void* start, int64_t bytes) {

@@ -51,8 +51,19 @@ struct RowUpdate {
     }
   }
 
+  // Whether the step is nothing but one of the three commonest rules on float32 rows.
+  bool IsPlain() const {
+    const bool is_common =
+        rule == Rule::kSGD || rule == Rule::kAdagrad || rule == Rule::kRowwiseAdagrad;
+    return is_common && table.format == Format::kFloat32 && !table.stamps &&
+           !Clips(hyper.gradient_lower, hyper.gradient_upper) &&
+           !Clips(hyper.weight_lower, hyper.weight_upper);
+  }
+
+  static bool Clips(float lower, float upper) { return lower != -INFINITY || upper != INFINITY; }
+
   static void ClipAll(float* values, int64_t count, float lower, float upper) {
-    if (lower == -INFINITY && upper == INFINITY) return;
+    if (!Clips(lower, upper)) return;
     OARLOCK_SIMD
     for (int64_t j = 0; j < count; ++j) values[j] = Clip(values[j], lower, upper);
   }
@@ -102,16 +113,19 @@ class UpdateJob {
     const int64_t dim = update.table.dim;
     Groups& groups = ThreadGroups();
     groups.Build(batch_, tasks_[index], dim);
+    const auto run_plain = [&](auto width) { RunPlain<kLanes, width>(groups); };
+    if (!touched_ && update.IsPlain() && WithUsualDim(dim, run_plain)) return;
     const Groups::Terms terms = groups.Sorted();
+    const Groups::Runs runs = groups.AllRuns();
     const int64_t block = std::clamp<int64_t>(kBlockFloats / (dim + 1), 1, RowUpdate::kMaxRows);
     AlignedFloats sums((block + 1) * dim);
     int64_t rows[RowUpdate::kMaxRows];
-    for (int64_t first = 0, size = groups.Size(); first < size; first += block) {
+    for (int64_t first = 0, size = runs.size; first < size; first += block) {
       const int64_t count = std::min(block, size - first);
       for (int64_t k = 0, g = first; k < count; ++k, ++g) {
-        if (g + kLookAhead < size) update.table.PrefetchRow(groups.Row(g + kLookAhead));
-        SumRows<kLanes>(terms, groups.Begin(g), groups.End(g), dim, sums.data + k * dim);
-        rows[k] = groups.Row(g);
+        if (g + kLookAhead < size) update.table.PrefetchRow(runs.Row(g + kLookAhead));
+        SumRows<kLanes>(terms, runs.Begin(g), runs.End(g), dim, sums.data + k * dim);
+        rows[k] = runs.Row(g);
         if (touched_) touched_[rows[k]] = 1;
       }
       update(rows, count, sums.data, sums.data + block * dim);
@@ -120,8 +134,39 @@ class UpdateJob {
 
  private:
   static constexpr int64_t kSmallestTask = 1024;
-  static constexpr int64_t kLookAhead = 12;
+  static constexpr int64_t kLookAhead = 12, kPlainLookAhead = 8;
   static constexpr int64_t kBlockFloats = 2048;  // well within the first-level cache
+
+  // Does what Run does for a plain update. A gradient stays in registers until it is used.
+  template <int kLanes, int64_t kDim>
+  void RunPlain(const Groups& groups) const {
+    const Rule rule = update_.rule;
+    const Hyper hyper = update_.hyper;
+    float* const weights = update_.table.FloatRow(0);
+    float* const accumulators = update_.table.slots[0].data;
+    const Groups::Terms terms = groups.Sorted();
+    const Groups::Runs runs = groups.AllRuns();
+    for (int64_t g = 0; g < runs.size; ++g) {
+      const int64_t ahead = runs.Row(std::min(g + kPlainLookAhead, runs.size - 1));
+      Prefetch(weights + ahead * kDim, 4 * kDim);
+      float sum[kDim];
+      SumRows<kLanes>(terms, runs.Begin(g), runs.End(g), kDim, sum);
+      const int64_t row = runs.Row(g);
+      RowStep step{kDim, weights + row * kDim, sum, {}, hyper.weight_decay, 0, 0};
+      if (rule == Rule::kAdagrad) {
+        Prefetch(accumulators + ahead * kDim, 4 * kDim);
+        step.slots[0] = accumulators + row * kDim;
+        ApplyAdagrad(step, hyper);
+        continue;
+      }
+      float rate = hyper.learning_rate;
+      if (rule == Rule::kRowwiseAdagrad) {
+        __builtin_prefetch(accumulators + ahead);
+        rate /= std::sqrt(accumulators[row] += MeanSquare(sum, kDim));
+      }
+      ApplyScaled(step, rate);
+    }
+  }
 
   // The buffers are kept between steps, because fresh ones would cost page faults every time.
   __attribute__((noinline)) static Groups& ThreadGroups() {
