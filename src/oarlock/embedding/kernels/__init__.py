@@ -4,6 +4,7 @@ A back end is a folder with a class that follows `base.TableKernels`, and an ent
 
 - `xla` has plain XLA operations, which run anywhere and are the reference for the others.
 - `cpu` has C++ kernels.
+- `cuda` has kernels for NVIDIA GPUs. `common` has what it shares with `cpu`.
 
 The engines call `lookup`, `update` and `fill`, which leave the choice of a back end until the
 program is lowered. The other functions here have only an XLA form.

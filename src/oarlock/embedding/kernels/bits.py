@@ -1,6 +1,6 @@
 """Counter-based random bits, and the stochastic rounding of 16-bit tables.
 
-`cpu/numerics.h` computes the same bits, so that every back end rounds a row alike.
+`common/numerics.h` computes the same bits, so that every back end rounds a row alike.
 """
 
 import jax.numpy as jnp

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 
 import jax
-import jaxlib.version
+
+from oarlock.embedding.kernels.common.loading import UnusableError, open_library
 
 PATH = resources.files("oarlock.embedding.kernels") / "liboarlock_kernels.so"
 
@@ -51,19 +51,9 @@ def load() -> Library:
             "install GCC or Clang and reinstall Oarlock",
         )
     try:
-        library = ctypes.CDLL(str(PATH))
-    except OSError as error:
-        return Library(0, f"the C++ kernels did not load ({error}); reinstall Oarlock")
-    library.oarlock_jaxlib.restype = ctypes.c_char_p
-    built_for = library.oarlock_jaxlib().decode()
-    installed = jaxlib.version.__version__
-    # Registering a handler from newer headers would break JAX's whole CPU backend.
-    if _release_numbers(built_for) > _release_numbers(installed):
-        return Library(
-            0,
-            f"the C++ kernels were built for jaxlib {built_for}, newer than the installed "
-            f"{installed}; reinstall Oarlock",
-        )
+        library = open_library(PATH, "C++")
+    except UnusableError as error:
+        return Library(0, str(error))
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     lanes = library.oarlock_lanes()
@@ -83,7 +73,3 @@ def _host_function(library: ctypes.CDLL, name: str, *arguments: type) -> Callabl
         function.argtypes = arguments
         function.restype = ctypes.c_bool
     return function
-
-
-def _release_numbers(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:3]]
