@@ -1,5 +1,6 @@
 """The shuffle store for rows of a fixed size, such as those that a ready model has encoded."""
 
+import array
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock._base.arithmetic import ceil_div
-from oarlock._base.types import HostArray
+from oarlock._base.types import HostArray, JsonObject
 from oarlock.data import shuffling
 from oarlock.data.cells import Floats, Integers, Mask
 from oarlock.data.scratch import Extent, ScratchFile
@@ -29,6 +30,21 @@ class RecordStore(shuffling.ShuffleStore[Records]):
         super().__init__(file)
         self._max_rows = max_rows
         self._rng = None if seed is None else shuffling.partitioning_rng(seed)
+
+    def to_json(self) -> JsonObject:
+        """Says where the rows are in the file, and what fields they have."""
+        return {
+            "fields": self._dtype.descr if self.partition_sizes else [],
+            "pieces": [pieces.tolist() for pieces in self._pieces],
+            "partition_sizes": self.partition_sizes,
+        }
+
+    def restore(self, stored: JsonObject) -> None:
+        """Takes on the rows that `to_json` has described. The file must be a copy of that one."""
+        self._dtype = np.dtype([tuple(field) for field in stored["fields"]])
+        self._pieces = [array.array("q", pieces) for pieces in stored["pieces"]]
+        self.partition_sizes = stored["partition_sizes"]
+        self.rows = sum(self.partition_sizes)
 
     def add(self, fields: Mapping[str, HostArray], is_chosen: Mask) -> None:
         """Adds the chosen rows of some arrays, which have the same names and types every time."""

@@ -123,6 +123,7 @@ def fit(
     devices = jax.devices() if has_several_processes else jax.devices()[:1]
     with contextlib.ExitStack() as stack:
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
-        result = train_run(data, validation, folder, asked, jax.sharding.Mesh(devices, "devices"))
+        mesh = jax.sharding.Mesh(devices, "devices")
+        result = train_run(data, validation, folder, asked, mesh, may_resume=bool(out))
         kept = RunFolder(folder).model()
     return Model(kept.schema, kept.architecture, kept.tables, kept.network, validation=result)

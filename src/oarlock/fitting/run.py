@@ -15,7 +15,7 @@ from oarlock._base import notices
 from oarlock._base.remote import Location
 from oarlock._base.types import JsonObject
 from oarlock.data.sources import Data, ReadHints, Source, open_sources
-from oarlock.fitting import _history, _prior, _retraining, _verdict, _version_2
+from oarlock.fitting import _history, _prior, _retraining, _saved_job, _verdict, _version_2
 from oarlock.fitting._parent import Parent
 from oarlock.fitting._preparation import (
     StoredRun,
@@ -56,6 +56,7 @@ def train_run(
     checkpoint_every: str = "10m",
     observer: Observer | None = None,
     with_report: bool = False,
+    may_resume: bool = True,
 ) -> JsonObject:
     """Trains, or resumes, to the end.
 
@@ -68,6 +69,7 @@ def train_run(
         checkpoint_every: A number of steps, or a time such as "30s".
         observer: Follows the training.
         with_report: Whether to measure the model and write its page.
+        may_resume: False if `out` is temporary, which spares it a copy of the encoded rows.
 
     Returns:
         What `oarlock train --json` prints.
@@ -75,6 +77,8 @@ def train_run(
     with notices.collecting_warnings() as warnings_so_far:
         run = _Run(RunFolder(out), mesh, checkpoint_every, observer or Observer(), warnings_so_far)
         with run.open(data, validation, asked) as job:
+            if may_resume:
+                run.save(job)
             return run.train(job, with_report)
 
 
@@ -97,6 +101,8 @@ class _Run:
         self._warnings = warnings_so_far
         #: The model that a retrain starts from, for as long as it is needed.
         self._parent: Parent | None = None
+        #: Whether a later call could gain from a copy of the encoded rows that it does not have.
+        self._needs_saving = True
 
     def open(
         self, data: Data, validation: Data | None, asked: Config
@@ -151,6 +157,12 @@ class _Run:
                     notices.warn(warning)
                 if config.init_from is not None and not stored.is_finished:
                     self._load_copy_of_parent(stored)
+                with _saved_job.opened(folder) as saved:
+                    if saved is not None:
+                        self._needs_saving = False
+                        yield saved
+                        return
+                self._needs_saving = not stored.is_finished and not stored.is_version_2
                 with prepare_job(sources, validation_sources, config, stored, self._parent) as job:
                     yield job
 
@@ -195,6 +207,11 @@ class _Run:
 
         first_of(create)
 
+    def save(self, job: Job) -> None:
+        """Keeps the encoded rows in the folder, for a call that resumes."""
+        if self._needs_saving:
+            first_of(lambda: _saved_job.save(job, self._folder))
+
     def train(self, job: Job, with_report: bool) -> JsonObject:
         """Trains what is left of the job, and returns the run's result."""
         folder = self._folder
@@ -210,6 +227,7 @@ class _Run:
             outcome = self._finish(job, best, steps, inputs)
         if reporter is not None:
             reporter.write()
+        first_of(lambda: _saved_job.remove(folder))
         return outcome.result
 
     def _train_first(

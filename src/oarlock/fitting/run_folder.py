@@ -31,12 +31,14 @@ from oarlock.storage.checkpoints import Checkpoint
 from oarlock.storage.exports import Rows
 from oarlock.training.folder import LOCK, Folder
 
-Subfolder: TypeAlias = Literal["final", "previous"]
+Subfolder: TypeAlias = Literal["final", "previous", "encoded"]
 
 #: Has the best model after it has learned from the held-out rows too.
 FINAL: Subfolder = "final"
 #: Has a copy of the model that a retrain started from.
 PREVIOUS: Subfolder = "previous"
+#: Has the encoded rows, until the run ends.
+ENCODED: Subfolder = "encoded"
 
 _CONFIG = "config.toml"
 _SCHEMA = "schema.json"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oarlock._base.types import JsonObject
 from oarlock.data.cells import Chunk, Floats, select_rows
 from oarlock.data.record_store import RecordStore
 from oarlock.data.scratch import ScratchFile
@@ -41,6 +42,7 @@ class Examples:
         seed: Seeds the shuffle of the training rows.
 
     Attributes:
+        file: Has the rows of both stores.
         training: The rows that some member trains on.
         validation: The rows that some member is validated on, in their order.
         training_labels: The totals of the training rows' labels.
@@ -59,6 +61,7 @@ class Examples:
         seed: int,
     ) -> None:
         self._schema = schema
+        self.file = file
         self.training = RecordStore(file, max_training_rows, seed)
         self.validation = RecordStore(file, max_validation_rows, seed=None)
         self.training_labels = LabelTotals(schema.head)
@@ -66,6 +69,28 @@ class Examples:
         self.validation_labels = LabelTotals(schema.head)
         self.row_counter = RowCounter(schema)
         self.audit = ValueAudit(schema, is_training=True)
+
+    @staticmethod
+    def from_json(stored: JsonObject, schema: Schema, file: ScratchFile) -> "Examples":
+        """Opens the rows in a copy of the file. The counter and the audit have seen none."""
+        examples = Examples(schema, file, max_training_rows=0, max_validation_rows=0, seed=0)
+        examples.training.restore(stored["training"])
+        examples.validation.restore(stored["validation"])
+        for totals, (weight, sums) in zip(examples._label_totals, stored["labels"], strict=True):
+            totals.weight = weight
+            totals.sums = np.array(sums)
+        return examples
+
+    def to_json(self) -> JsonObject:
+        return {
+            "training": self.training.to_json(),
+            "validation": self.validation.to_json(),
+            "labels": [[totals.weight, totals.sums.tolist()] for totals in self._label_totals],
+        }
+
+    @property
+    def _label_totals(self) -> list[LabelTotals]:
+        return [self.training_labels, self.train_only_labels, self.validation_labels]
 
     @property
     def overlap(self) -> bool:

@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import farmhash
 import numpy as np
+import pyarrow as pa
 
 from oarlock._base import notices
 from oarlock._base.types import HostArray
-from oarlock.data.cells import Cells, Chunk, Integers, Mask
+from oarlock.data.cells import TEXT, Cells, Chunk, Integers, Mask
 from oarlock.fitting.ingest._counting import TrainingColumns
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._row_counts import RowCounts
@@ -108,7 +109,7 @@ def _grow_vocabulary(
     """Extends one feature, given the past count of each id, and brings `rare_counts` up to date."""
     limit = len(feature.values) + training.max_values + _MAX_WAITING
     values, counts = training.commonest(feature, limit)
-    ids = feature.ids_of(Cells.from_list(values))
+    ids = feature.ids_of(Cells.from_arrow(pa.array(values, TEXT)))
     known_counts = (past_counts + np.bincount(ids, counts, feature.num_ids))[1:]
     candidates: dict[str | None, int] = {}
     for position in np.flatnonzero(ids == UNKNOWN_ID):
