@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oarlock.data.sources import ReadHints, open_sources
+from oarlock.data.sources._parsing import Parser, RowError
 from tests.data.tables import read
 
 
@@ -68,6 +69,14 @@ def test_the_line_of_a_bad_row_is_counted_across_blocks(tmp_path, small_blocks, 
 
 def test_a_blank_line_among_single_cells_is_one_missing_value(tmp_path, small_blocks):
     assert read(tmp_path / "t.csv", "a\r\n" + "10\r\n\r\n" * 40)["a"] == ["10", None] * 40
+
+
+def test_a_huge_cell_of_many_lines_is_refused_before_its_end_is_read(monkeypatch):
+    monkeypatch.setattr("oarlock.data.sources._parsing._BLOCK_BYTES", 2**20)
+    stream = io.BytesIO(b'1,x\n2,"' + b"line\n" * 2_000_000 + b'"\n')
+    with pytest.raises(RowError, match="over the limit"):
+        list(Parser(",", 2, [0, 1]).tables(stream))
+    assert stream.tell() <= 2**22
 
 
 def test_a_flipped_bit_in_a_gzip_never_changes_a_value(tmp_path):

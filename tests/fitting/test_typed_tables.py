@@ -1,12 +1,16 @@
 """A table as people type it, or as a stream, gives the model of the clean one."""
 
+import dataclasses
+
 import duckdb
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 import oarlock as ol
+from oarlock.models.ranking import model as ready_model
 
 RNG = np.random.default_rng(0)
 CLEAN = pd.DataFrame(
@@ -62,3 +66,19 @@ def test_predict_and_the_reader_take_any_arrow_stream(clean):
             (batch,) = ol.Reader(make(CLEAN), {"price": int}, 600, shuffle=False)()
             assert batch["price"].to_pylist() == CLEAN["price"].tolist()
     assert clean.predict(stream(CLEAN[:0].astype({"tags": str}))).shape == (0,)
+
+
+def test_one_row_of_a_wide_model_is_not_padded_beyond_the_limit(clean, tmp_path, monkeypatch):
+    CLEAN[:1].to_parquet(tmp_path / "row.parquet")
+    expected = clean.predict(CLEAN)[:1]
+    sizes = []
+
+    def measure(network, batch):
+        sizes.append(sum(leaf.size for leaf in jax.tree.leaves(batch)))
+        return network(batch).mean(1)
+
+    monkeypatch.setattr(ready_model, "_MAX_BATCH_NUMBERS", 10_000)
+    monkeypatch.setattr(ready_model, "_ensemble_mean", jax.jit(measure))
+    predicted = dataclasses.replace(clean).predict(tmp_path / "row.parquet")
+    np.testing.assert_allclose(predicted, expected, rtol=1e-5)
+    assert 0 < max(sizes) <= 10_000

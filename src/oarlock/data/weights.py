@@ -39,6 +39,8 @@ class RowWeights:
 
     def read(self, chunk: Chunk) -> NDArray[np.float64]:
         """Returns the weight of each row."""
+        if not self.column:
+            return np.ones(count_rows(chunk))
         return self._numbers(chunk) / self.copies(chunk) / self.unit
 
     def copies(self, chunk: Chunk) -> NDArray[np.int64]:
@@ -56,7 +58,6 @@ class RowWeights:
         return dataclasses.replace(self, unit=round_sum(self.unit * total / store.rows))
 
     def _numbers(self, chunk: Chunk) -> NDArray[np.float64]:
-        if not self.column:
-            return np.ones(count_rows(chunk))
+        assert self.column
         cells = chunk[self.column]
         return cells.numbers[cells.codes]

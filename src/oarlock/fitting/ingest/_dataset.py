@@ -112,7 +112,8 @@ class Dataset:
         def read(name: str) -> Iterator[tuple[Cells, Floats]]:
             for rows, chunk in self.store.chunks([name, *self.weights.columns]):
                 if (is_kept := is_chosen[rows]).any():
-                    yield _select(chunk[name], is_kept), self.weights.read(chunk)[is_kept]
+                    kept = {column: _select(cells, is_kept) for column, cells in chunk.items()}
+                    yield kept[name], self.weights.read(kept)
 
         with out_of_core() as connection:
             yield TrainingColumns(
@@ -138,8 +139,9 @@ class Dataset:
 def _select(cells: Cells, is_kept: Mask) -> Cells:
     if is_kept.all():
         return cells
+    kept = cells[np.flatnonzero(is_kept)]
     # Most rows have most of the values, and then it does not pay to look for the others.
-    return cells[is_kept].compacted() if is_kept.mean() < 0.5 else cells[is_kept]
+    return kept.compacted() if len(kept) < len(cells) / 2 else kept
 
 
 def read_dataset(
