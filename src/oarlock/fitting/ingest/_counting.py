@@ -9,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from oarlock.data.cells import TEXT, Cells, Chunk, Floats, Integers
+from oarlock.data.cells import TEXT, Cells, Chunk, Floats, Integers, contiguous
 from oarlock.models.schema import CategoricalFeature
 
 _PARTIAL_COUNTS = pa.schema({"value": TEXT, "count": pa.int64()})
+#: No more columns than this are counted at once, since they share the database's memory.
+COLUMNS_AT_ONCE = 2
 _TOTALS = "SELECT value, sum(count)::BIGINT AS total FROM parts GROUP BY value"
 
 
 class Vocabulary(NamedTuple):
     """Distinct values in sorted order, with how often each occurs."""
 
-    values: list[str | None]
+    values: pa.Array
     counts: Integers
 
 
@@ -57,12 +59,17 @@ class TrainingColumns:
         if len(totals) > self.max_values:
             return dataclasses.replace(feature, buckets=2 * self.max_values), np.zeros(0, np.int64)
         values, counts = _sorted_vocabulary(totals)
-        return dataclasses.replace(feature, values=values), counts
+        return dataclasses.replace(feature, values=values.to_pylist()), counts
 
     def commonest(self, feature: CategoricalFeature, limit: int) -> Vocabulary:
         """Returns the `limit` values of a feature that occur most often."""
-        query = f"{_TOTALS} HAVING total > 0 ORDER BY total DESC, value LIMIT $limit"
-        return _sorted_vocabulary(self._count(feature, query, limit=limit))
+        query = f"{_TOTALS} HAVING total > 0"
+        # Ranking is slow, and there are seldom so many values that it matters.
+        totals = self._count(feature, f"{query} LIMIT $limit", limit=limit + 1)
+        if len(totals) > limit:
+            query += " ORDER BY total DESC, value LIMIT $limit"
+            totals = self._count(feature, query, limit=limit)
+        return _sorted_vocabulary(totals)
 
     def _count(self, feature: CategoricalFeature, query: str, **parameters: int) -> pa.Table:
         parts = pa.RecordBatchReader.from_batches(_PARTIAL_COUNTS, self._partial_counts(feature))
@@ -80,4 +87,4 @@ class TrainingColumns:
 
 def _sorted_vocabulary(totals: pa.Table) -> Vocabulary:
     totals = totals.sort_by("value")
-    return Vocabulary(totals["value"].to_pylist(), totals["total"].to_numpy())
+    return Vocabulary(contiguous(totals["value"].cast(TEXT)), totals["total"].to_numpy())

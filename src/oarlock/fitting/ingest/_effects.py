@@ -117,7 +117,7 @@ class RandomEffects:
 
     def gain(self, ids: DenseIds) -> float:
         """Returns what a new feature with these ids would add to the log-likelihood, in nats."""
-        term = self._estimate(ids, self._slopes, self._squared_slopes, _INITIAL_VARIANCE)
+        term = self._estimate(ids, self._slopes, _INITIAL_VARIANCE)
         if self._periods is None:
             return term.gain
         # From here on, an id's parts are its periods, and not its rows.
@@ -142,13 +142,13 @@ class RandomEffects:
     def _refit(self, number: int) -> None:
         ids = self._ids[number]
         old = self._terms[number]
-        slopes_without_it = self._slopes + self._curvatures * old.effects[ids]
-        new = self._estimate(ids, slopes_without_it, np.square(slopes_without_it), old.variance)
+        slopes_without_it = self._slopes + self._curvatures * old.effects.take(ids)
+        new = self._estimate(ids, slopes_without_it, old.variance)
         step = new.effects - old.effects
         if self._is_binary:
             step = step.clip(-_MAX_LOGIT_STEP, _MAX_LOGIT_STEP)
         self._terms[number] = new._replace(effects=old.effects + step)
-        self._predictions += step[ids]
+        self._predictions += step.take(ids)
         self._linearize()
 
     def _linearize(self) -> None:
@@ -165,18 +165,15 @@ class RandomEffects:
             self._noise_precision = 1 / max(noise_variance, _MIN_NOISE_VARIANCE)
             self._slopes = errors * self._noise_precision * self._weights
             self._curvatures = self._noise_precision * self._weights
-        self._squared_slopes = np.square(self._slopes)
         self._squared_curvatures = np.square(self._curvatures)
 
-    def _estimate(
-        self, ids: DenseIds, slopes: Floats, squared_slopes: Floats, variance: float
-    ) -> _Term:
+    def _estimate(self, ids: DenseIds, slopes: Floats, variance: float) -> _Term:
         """Estimates a feature's variance, starting from the given one, and then its effects."""
         slope = np.bincount(ids, slopes)
         curvature = np.bincount(ids, self._curvatures)
         pairs = _PairSums.from_sums(
             slope,
-            np.bincount(ids, squared_slopes),
+            np.bincount(ids, np.square(slopes)),
             curvature,
             np.bincount(ids, self._squared_curvatures),
         )

@@ -6,16 +6,16 @@ Numeric features and hash buckets stay as they are, since the model has learned 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import farmhash
 import numpy as np
-import pyarrow as pa
 
 from oarlock._base import notices
 from oarlock._base.types import HostArray
-from oarlock.data.cells import TEXT, Cells, Chunk, Integers, Mask
-from oarlock.fitting.ingest._counting import TrainingColumns
+from oarlock.data.cells import Cells, Chunk, Integers, Mask
+from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns, Vocabulary
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._row_counts import RowCounts
 from oarlock.models.schema import (
@@ -60,14 +60,19 @@ def grow_schema(
     """
     features = []
     still_waiting = []
-    with dataset.training_columns(is_chosen) as training:
-        for number, rows in enumerate(schema.row_ranges(CATEGORICAL)):
+    with (
+        dataset.training_columns(is_chosen) as training,
+        ThreadPoolExecutor(COLUMNS_AT_ONCE) as pool,
+    ):
+        tallies = pool.map(lambda feature: _tally(feature, training), schema.categorical)
+        ranges = schema.row_ranges(CATEGORICAL)
+        for number, (rows, tally) in enumerate(zip(ranges, tallies, strict=True)):
             feature = schema.categorical[number]
             rare_counts = dict(waiting[number]) if waiting else {}
-            if isinstance(feature, CategoricalFeature) and not feature.buckets:
-                feature = _grow_vocabulary(
-                    feature, counts[CATEGORICAL][rows], rare_counts, training
-                )
+            if tally is not None:
+                assert isinstance(feature, CategoricalFeature)
+                past_counts = counts[CATEGORICAL][rows]
+                feature = _grow_vocabulary(feature, past_counts, tally, rare_counts, training)
             features.append(feature)
             still_waiting.append(list(rare_counts.items())[-_MAX_WAITING:])
 
@@ -100,25 +105,43 @@ def old_rows(old: Schema, new: Schema) -> dict[str, Integers]:
     return result
 
 
+class _Tally(NamedTuple):
+    """A feature's values in the new rows."""
+
+    #: How often each of its ids occurs.
+    id_counts: HostArray
+    unknown: Vocabulary
+
+
+def _tally(feature: IdFeature, training: TrainingColumns) -> _Tally | None:
+    """Counts a feature's values, or returns None if it has no vocabulary to extend."""
+    if not isinstance(feature, CategoricalFeature) or feature.buckets:
+        return None
+    limit = len(feature.values) + training.max_values + _MAX_WAITING
+    values, counts = training.commonest(feature, limit)
+    ids = feature.ids_of(Cells(values, np.arange(len(values))))
+    is_unknown = ids == UNKNOWN_ID
+    unknown = Vocabulary(values.filter(is_unknown), counts[is_unknown])
+    return _Tally(np.bincount(ids, counts, feature.num_ids), unknown)
+
+
 def _grow_vocabulary(
     feature: CategoricalFeature,
     past_counts: HostArray,
+    tally: _Tally,
     rare_counts: dict[str | None, int],
     training: TrainingColumns,
 ) -> CategoricalFeature:
     """Extends one feature, given the past count of each id, and brings `rare_counts` up to date."""
-    limit = len(feature.values) + training.max_values + _MAX_WAITING
-    values, counts = training.commonest(feature, limit)
-    ids = feature.ids_of(Cells.from_arrow(pa.array(values, TEXT)))
-    known_counts = (past_counts + np.bincount(ids, counts, feature.num_ids))[1:]
-    candidates: dict[str | None, int] = {}
-    for position in np.flatnonzero(ids == UNKNOWN_ID):
-        value = values[position]
-        count = rare_counts.pop(value, 0) + int(counts[position])
-        if count >= training.min_count:
-            candidates[value] = count
-        else:
-            rare_counts[value] = count
+    known_counts = (past_counts + tally.id_counts)[1:]
+    values = tally.unknown.values.to_pylist()
+    counts = tally.unknown.counts
+    if rare_counts:
+        counts = counts + np.array([rare_counts.pop(value, 0) for value in values], np.int64)
+    is_common = counts >= training.min_count
+    counted = list(zip(values, counts.tolist(), strict=True))
+    candidates = dict(itertools.compress(counted, is_common.tolist()))
+    rare_counts.update(itertools.compress(counted, (~is_common).tolist()))
 
     candidate_counts = np.array(list(candidates.values()))
     is_kept, is_admitted = _commonest(known_counts, candidate_counts, training.max_values)
@@ -137,9 +160,12 @@ def _grow_vocabulary(
 def _with_values(
     feature: CategoricalFeature, is_kept: Mask, added: list[str | None]
 ) -> CategoricalFeature:
-    kept = list(itertools.compress(feature.values, is_kept))
+    if is_kept.all() and not added:
+        # The same object keeps the index of its values.
+        return feature
     if is_kept.all() and not feature.serials:
-        return dataclasses.replace(feature, values=kept + added)
+        return dataclasses.replace(feature, values=feature.values + added)
+    kept = list(itertools.compress(feature.values, is_kept))
     # Ids move up into the gaps, and crosses must not take one value's combinations for another's.
     serials = feature.stable_ids(np.arange(1, feature.num_ids))[is_kept].tolist()
     serials += [2**32 + farmhash.fingerprint32(value or "") for value in added]
@@ -174,6 +200,8 @@ def _grow_crosses(schema: Schema, past_counts: HostArray, chunks: Iterable[Chunk
 
 def _commonest(old: HostArray, new: HostArray, limit: int) -> tuple[Mask, Mask]:
     """Returns which old and which new counts are among the `limit` highest. Old ones win ties."""
+    if len(old) + len(new) <= limit:
+        return np.ones(len(old), bool), np.ones(len(new), bool)
     is_chosen = np.zeros(len(old) + len(new), bool)
     is_chosen[np.argsort(-np.concatenate([old, new]), kind="stable")[:limit]] = True
     return is_chosen[: len(old)], is_chosen[len(old) :]

@@ -11,7 +11,7 @@ from oarlock.data.cells import Cells, Integers, TimePart
 from oarlock.data.lists import items_of
 from oarlock.fitting.config import Use
 from oarlock.fitting.ingest._column_uses import Guess, guess_use
-from oarlock.fitting.ingest._counting import TrainingColumns
+from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns
 from oarlock.models.heads import Head
 from oarlock.models.schema import (
     CategoricalFeature,
@@ -86,8 +86,7 @@ def infer_schema(
     """
     constants = ModelConstants()
     pieces = constants.pieces
-    # No more than two columns are counted at once, since they share the database's memory.
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(COLUMNS_AT_ONCE) as pool:
         fits = list(pool.map(lambda name: _fit_column(training, name, uses[name], pieces), uses))
     fits += [_fit_declared(training, declaration, pieces) for declaration in declarations]
     decisions = [fit.decision for fit in fits]
