@@ -22,7 +22,7 @@ def measure(path: Path) -> dict[str, float]:
     served = time.perf_counter()
     reader(1)[reader.rows // 4096 // 2]
     return {
-        "rows/s parsed and dealt": reader.rows / (read - start),
+        "rows/s parsed and partitioned": reader.rows / (read - start),
         "rows/s in an epoch": reader.rows / (served - read),
         "ms to a batch in the middle of an epoch": 1000 * (time.perf_counter() - served),
         "MB more at the peak": peak_mb() - before,
