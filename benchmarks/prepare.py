@@ -82,12 +82,15 @@ class WithoutCompiler(Prepare):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", nargs="?", help="the src folder of another checkout")
-    other = parser.parse_args().other
+    parser.add_argument("words", nargs="*", help="only the cases whose name has one of these")
+    parser.add_argument("--other", help="the src folder of another checkout")
+    arguments = parser.parse_args()
     plans = {"Oarlock": ("Prepare", {}), "with NumPy": ("WithoutCompiler", {})}
-    if other:
-        plans["other checkout"] = ("Prepare", {"PYTHONPATH": other})
+    if arguments.other:
+        plans["other checkout"] = ("Prepare", {"PYTHONPATH": arguments.other})
     for name, case in CASES.items():
+        if arguments.words and not any(word in name for word in arguments.words):
+            continue
         fields = dataclasses.astuple(case)
         with contextlib.ExitStack() as stack:
             sides = {

@@ -96,7 +96,7 @@ def random_ids(rng, feature, shapes, fault=None):
     needs_bags = feature.max_sequence_length or feature.output_shape == (12, 3)
     if not needs_bags and fault in (None, "id") and rng.random() < 0.4:
         return disguised(rng, random_values(rng, shape, feature.table.rows, invalid_share))
-    lengths = np.array(rng.integers(0, pick(rng, [1, 3, 9]), shape), pick(rng, DTYPES))
+    lengths = np.array(rng.integers(0, pick(rng, [1, 3, 9, 40]), shape), pick(rng, DTYPES))
     values = random_values(rng, int(lengths.sum()), feature.table.rows, invalid_share)
     weights = None
     if fault in ("weight", "few weights") or (not needs_bags and rng.random() < 0.5):

@@ -7,6 +7,7 @@ Python's share of the work is to describe each array. All else that C++ must kno
 the shapes of the batch, and is cached by them. The records are the structs of kernels/cpu/pack.h.
 """
 
+import ctypes
 import functools
 import math
 import struct
@@ -118,7 +119,7 @@ class _Arrays:
                 array = array.astype(np.int32, casting="safe")
         flat = array if array.ndim == 1 else array.reshape(-1)
         self._described.append(flat)
-        self.fields += (flat.ctypes.data, len(flat), flat.strides[0], flat.itemsize)
+        self.fields += (_address(flat), len(flat), flat.strides[0], flat.itemsize)
         return array
 
     def _add_weights(self, given: npt.ArrayLike | None, shape: tuple[int, ...]) -> None:
@@ -259,6 +260,14 @@ class _Layout:
 
 _plan = functools.lru_cache(_CACHED_SHAPES)(_Plan)
 _layout = functools.lru_cache(_CACHED_SHAPES)(_Layout)
+
+
+def _address(array: HostArray) -> int:
+    try:
+        # This takes a third of the time, but only for an array that is contiguous and writable.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def _start(span: Span | None) -> int:

@@ -45,6 +45,8 @@ struct StackSpec {
 
 // Writes `shift` plus each integer that is in [0, limit), and -1 for any other.
 struct NarrowJob {
+  static constexpr int64_t kChunk = 128, kLookAhead = 512;
+
   Integers from;
   uint32_t limit, shift;
   int32_t* out;
@@ -71,14 +73,21 @@ struct NarrowJob {
     const int64_t size = from.size;
     const uint32_t end = limit, first = shift;
     uint32_t count = 0;
-    for (int64_t i = 0; i < size; ++i) {
-      Unsigned value;
-      std::memcpy(&value, data + i * stride, sizeof value);
-      const auto low = static_cast<uint32_t>(value);
-      const auto high = static_cast<uint32_t>(uint64_t{value} >> 32);
-      const bool is_inside = (high == 0) & (low < end);
-      results[i] = is_inside ? static_cast<int32_t>(low + first) : -1;
-      count += !is_inside;
+    for (int64_t start = 0; start < size; start += kChunk) {
+      // The CPU's own prefetcher stops at the end of every page.
+      if (stride == sizeof(Unsigned) && start + kLookAhead + kChunk <= size) {
+        Prefetch(data + (start + kLookAhead) * stride, kChunk * stride);
+      }
+      const int64_t stop = std::min(size, start + kChunk);
+      for (int64_t i = start; i < stop; ++i) {
+        Unsigned value;
+        std::memcpy(&value, data + i * stride, sizeof value);
+        const auto low = static_cast<uint32_t>(value);
+        const auto high = static_cast<uint32_t>(uint64_t{value} >> 32);
+        const bool is_inside = (high == 0) & (low < end);
+        results[i] = is_inside ? static_cast<int32_t>(low + first) : -1;
+        count += !is_inside;
+      }
     }
     return count;
   }
@@ -221,7 +230,13 @@ class StackPacker {
     if (combiner == Combiner::kSum) {
       std::fill_n(out, bags, 1.0f);
     } else if (!weights) {
-      for (int64_t bag = 0; bag < bags; ++bag) out[bag] = scale(lengths[bag]);
+      // Most bags are short, and a division takes longer than all else that is done for one.
+      constexpr int32_t kShort = 32;
+      float of_short[kShort];
+      for (int32_t length = 0; length < kShort; ++length) of_short[length] = scale(length);
+      for (int64_t bag = 0; bag < bags; ++bag) {
+        out[bag] = lengths[bag] < kShort ? of_short[lengths[bag]] : scale(lengths[bag]);
+      }
     } else {
       for (int64_t bag = 0; bag < bags; ++bag) {
         double total = 0;
