@@ -62,7 +62,7 @@ def test_bad_rows_are_named(export):
     model, row = ol.serving.load(export), {"site": "s1", "ad": None, "hour": 3, "[red]noise": 0.5}
     for rows, message in [
         ({"sites": "s1"} | dict(list(row.items())[1:]), "Did you mean 'sites'"),
-        (row | {"site": ["a", "b"]}, "single value, and others are lists"),
+        (row | {"site": ["a", "b"], "ad": ["c"]}, "differ in length"),
         ({k: [v] for k, v in row.items()} | {"ad": [1, 2]}, "differ in length"),
         ([row | {"ad": {}}], "'ad' holds struct"),
         ("train.csv", "must be a dict, a list of dicts or a table"),

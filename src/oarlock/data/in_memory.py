@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from oarlock._base.checks import suggest
+from oarlock.data.broadcasting import broadcast, is_column, shared_columns
 from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk
 from oarlock.data.notations import STANDARD, Notation, Notations
 from oarlock.data.spelling import (
@@ -42,7 +43,8 @@ def as_chunk(
 
     Args:
         rows: One row as a dict, a list of such rows, a dict of columns, or a table. A dict in
-            which every value is a list holds columns, and any other dict is one row.
+            which every value is a list holds columns. In any other, a single value counts for
+            every row. A column that is given as `Cells` must be canonical already.
         columns: The columns to read. Their letter case does not matter.
         list_columns: The columns in which a single row may have a list of items.
         notations: Those of the columns that do not have the standard one.
@@ -51,18 +53,14 @@ def as_chunk(
         TypeError: If the rows or their cells are of another kind.
         ValueError: If a column is absent, or if the columns differ in length.
     """
+    selected = _select_columns(rows, columns)
+    has_single_value = isinstance(rows, Mapping) and not all(map(is_column, rows.values()))
+    shared = shared_columns(selected, list_columns) if has_single_value else set()
     chunk = {}
-    for column, values in _select_columns(rows, columns, list_columns).items():
-        if not _is_column(values):
-            raise ValueError(
-                f"Column {column!r} is a single value, and others are lists. Give one value for "
-                "each row, or a list of dicts."
-            )
-        chunk[column] = _canonical_cells(column, values, (notations or {}).get(column, STANDARD))
-    lengths = {column: len(cells) for column, cells in chunk.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The columns differ in length: {lengths}.")
-    return chunk
+    for column, values in selected.items():
+        notation = (notations or {}).get(column, STANDARD)
+        chunk[column] = canonical_cells(column, [values] if column in shared else values, notation)
+    return broadcast(chunk, {*shared, *list_columns} if isinstance(rows, Mapping) else ())
 
 
 def is_stream(table: object) -> bool:
@@ -120,28 +118,20 @@ def as_lossless_array(column: str, values: ColumnLike) -> ArrowColumn:
     return pa.array(_spell_objects(column, list(values)), TEXT)
 
 
-def _select_columns(
-    rows: TableLike, columns: Sequence[str], list_columns: Sequence[str]
-) -> dict[str, ColumnLike]:
+def _select_columns(rows: TableLike, columns: Sequence[str]) -> dict[str, ColumnLike]:
     if is_list_of_rows(rows):
         names = dict.fromkeys(itertools.chain.from_iterable(rows) if rows else columns)
-        keys = _match_names(columns, names)
+        keys = match_names(columns, names)
         return {column: [row.get(key) for row in rows] for column, key in keys.items()}
     if not has_columns(rows):
         raise TypeError(
             f"rows must be a dict, a list of dicts or a table, got {type(rows).__name__}."
         )
-    keys = _match_names(columns, column_keys(rows))
-    selected = {column: rows[key] for column, key in keys.items()}
-    has_single_value = isinstance(rows, Mapping) and not all(map(_is_column, rows.values()))
-    if has_single_value and all(
-        _is_cell(value, column in list_columns) for column, value in selected.items()
-    ):
-        return {column: [value] for column, value in selected.items()}
-    return selected
+    keys = match_names(columns, column_keys(rows))
+    return {column: rows[key] for column, key in keys.items()}
 
 
-def _match_names(columns: Sequence[str], keys: Collection[Hashable]) -> dict[str, Hashable]:
+def match_names(columns: Sequence[str], keys: Collection[Hashable]) -> dict[str, Hashable]:
     """Finds each column among `keys`, in any letter case."""
     keys_by_folded_name = collections.defaultdict(list)
     for key in keys:
@@ -160,21 +150,15 @@ def _match_names(columns: Sequence[str], keys: Collection[Hashable]) -> dict[str
     return matched
 
 
-def _is_column(value: object) -> bool:
-    is_array = isinstance(value, list | tuple) or hasattr(value, "__array__")
-    return is_array and getattr(value, "ndim", 1) > 0
-
-
-def _is_cell(value: ColumnLike, may_be_list: bool) -> bool:
-    return not _is_column(value) or (may_be_list and not any(map(_is_column, value)))
-
-
 def _is_plain(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, _PLAIN_TYPES) for item in items)
 
 
-def _canonical_cells(column: str, values: ColumnLike, notation: Notation) -> Cells:
+def canonical_cells(column: str, values: ColumnLike, notation: Notation) -> Cells:
+    """Converts one column to canonical text."""
+    if isinstance(values, Cells):
+        return values
     if isinstance(values, list | tuple) and all(map(_is_plain, values)):
         return Cells.from_list(list(map(notation.read_value, values)))
     cells = _checked_cells(column, as_lossless_array(column, values))

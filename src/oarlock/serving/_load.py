@@ -17,13 +17,15 @@ _PREDICTORS: dict[str, Callable[[Export], Predictor]] = {
 }
 
 
-def load(path: str | os.PathLike[str]) -> Predictor:
+def load(path: str | os.PathLike[str], *, check_whole: bool = False) -> Predictor:
     """Opens a model that `oarlock export`, `model.export` or `Trainer.export` has written.
 
     Tables are memory-mapped, so only the rows in use are read. Nothing is unpickled.
 
     Args:
         path: The export's folder, on a disk or in s3:// or gs://.
+        check_whole: Whether to read all of it against its checksums now. Otherwise damage in a
+            large table shows when its rows are first used.
 
     Returns:
         A model with the method `predict(rows)`.
@@ -46,6 +48,8 @@ def load(path: str | os.PathLike[str]) -> Predictor:
         if "schema" in export.description:
             refuse_version_1(path, export.description["format_version"])
         with export.reading():
+            if check_whole:
+                export.check_whole()
             for key, build in _PREDICTORS.items():
                 if key in export.description:
                     return build(export)

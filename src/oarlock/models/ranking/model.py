@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import jax
@@ -29,6 +29,7 @@ from oarlock.models.schema import (
     CATEGORICAL,
     ITEM_WEIGHTS,
     POSITIONS,
+    Coverage,
     Encoded,
     Schema,
     ValueAudit,
@@ -60,6 +61,9 @@ class ReadyModel:
     network: Network
     #: The problems that `predict` has told of, so that a server mentions each only once.
     _reported: set[tuple[str, str]] = dataclasses.field(default_factory=set, kw_only=True)
+    #: In a copy `for_server`: what counts the rows, and the copy's own compiled function.
+    _coverage: Coverage | None = dataclasses.field(default=None, kw_only=True)
+    _own_mean: Callable[..., jax.Array] | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def from_weights(
@@ -110,7 +114,8 @@ class ReadyModel:
         Args:
             rows: One dict of raw values, a list of those, a dict of columns, an Arrow, pandas or
                 Polars table, or anything with Arrow's C stream, which is read a batch at a time.
-                Columns that the model does not read are ignored.
+                Columns that the model does not read are ignored. In a dict of columns, a single
+                value counts for every row.
 
         Returns:
             An array of shape [rows]. It has the probability of the positive class if there are two
@@ -167,11 +172,20 @@ class ReadyModel:
             tables = {name: rows.as_int8() for name, rows in tables.items()}
         exports.write(out, description, tables, params, exports.lowered(program, params, example))
 
+    def for_server(self, coverage: Coverage) -> Self:
+        """Returns a copy that counts unusable values in `coverage`, and does not report them.
+
+        Its compiled programs are freed with it. Those that models share last as long as the
+        process, and each new version of a model would add to them.
+        """
+        mean = jax.jit(functools.partial(_ensemble_mean.__wrapped__))  # type: ignore[attr-defined]
+        return dataclasses.replace(self, _coverage=coverage, _own_mean=mean)
+
     def outputs(self, encoded: Encoded, min_batch_size: int = 1) -> Floats:
         """Returns the ensemble's mean outputs, of shape [rows, outputs], for the head."""
 
         def run(rows: NDArray[np.intp]) -> jax.Array:
-            return _ensemble_mean(self.network, self._look_up(encoded, rows))
+            return (self._own_mean or _ensemble_mean)(self.network, self._look_up(encoded, rows))
 
         outputs = by_chunks(run, len(encoded[POSITIONS]), min_batch_size, self._max_batch_size)
         return outputs + self._downsampling_correction
@@ -209,9 +223,12 @@ class ReadyModel:
         if not count_rows(chunk):
             return np.zeros((0, self.schema.head.num_outputs))
         encoded = self.schema.encode(chunk)
-        audit = ValueAudit(self.schema)
-        audit.add(chunk, encoded)
-        audit.report(self._reported)
+        if self._coverage is None:
+            audit = ValueAudit(self.schema)
+            audit.add(chunk, encoded)
+            audit.report(self._reported)
+        else:
+            self._coverage.add(chunk, encoded)
         return self.outputs(encoded)
 
     def _look_up(self, encoded: Encoded, rows: NDArray[np.intp]) -> dict[str, PyTree]:

@@ -8,6 +8,7 @@ id for a combination of features. `Schema` holds them all, with the head.
 from oarlock.models.schema._audit import ValueAudit
 from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
 from oarlock.models.schema._constants import ModelConstants
+from oarlock.models.schema._coverage import Coverage
 from oarlock.models.schema._crosses import Cross, Factor
 from oarlock.models.schema._declaration import Declaration
 from oarlock.models.schema._declared import DeclaredFeature
@@ -37,6 +38,7 @@ __all__ = [
     "POSITIONS",
     "UNKNOWN_ID",
     "CategoricalFeature",
+    "Coverage",
     "Cross",
     "Declaration",
     "DeclaredFeature",

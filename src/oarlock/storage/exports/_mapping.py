@@ -78,6 +78,10 @@ class MappedFile:
         if not self._is_mapped:
             self._check(np.arange(blocks))
 
+    def check_whole(self) -> None:
+        """Check every block now, and not when it is first read."""
+        self._read(np.arange(len(self._needs_check)), lambda: self.data)
+
     def copy(self, part: HostArray) -> HostArray:
         """A checked copy of a contiguous view of `data`."""
         if not part.size:

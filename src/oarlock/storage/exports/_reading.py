@@ -90,6 +90,11 @@ class Export:
         ) as error:
             raise _damaged(self._name, str(error).partition("\n")[0][:200]) from None
 
+    def check_whole(self) -> None:
+        """Check the parts that are otherwise checked only when they are used."""
+        self._file.check_whole()
+        self._serialized_program()
+
     def table(self, name: str) -> Rows:
         """A table's weights, which stay in the file."""
         scales = self._arrays.get(scales_name(name))
@@ -108,9 +113,7 @@ class Export:
 
     def program(self) -> jax.export.Exported:
         """The dense part's program. If this JAX is too new for it, the error names one to use."""
-        data = bytearray((self.path / PROGRAM).read_bytes())
-        if zlib.crc32(data) != self.description["program"]:
-            raise ValueError(f"{PROGRAM} does not match its checksum")
+        data = self._serialized_program()
         try:
             program = jax.export.deserialize(data)
             program.mlir_module()
@@ -122,6 +125,12 @@ class Export:
                 f"intact, and any safetensors reader opens {WEIGHTS}."
             ) from error
         return program
+
+    def _serialized_program(self) -> bytearray:
+        data = bytearray((self.path / PROGRAM).read_bytes())
+        if zlib.crc32(data) != self.description["program"]:
+            raise ValueError(f"{PROGRAM} does not match its checksum")
+        return data
 
 
 def _damaged(name: remote.Location, cause: str) -> _RefusedError:
