@@ -26,8 +26,10 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -r $@.txt
 	touch $@
 
+# tritonclient would hold JAX's ml-dtypes back, so what it needs is in requirements-dev.txt.
 $(VENV)/.tools: requirements-dev.txt constraints.txt | $(VENV)/.dependencies
 	$(PIP) -r requirements-dev.txt
+	$(PIP) --no-deps tritonclient
 	touch $@
 
 flights.csv: | install

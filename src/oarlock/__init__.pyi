@@ -1,22 +1,26 @@
 from . import columns, cost, optim, parallel, profiler, serving, tracer, training
 from .data.reader import Reader
 from .embedding import Bags, Embedding, Feature, Quantization, Table, lookup, pairwise_dots
-from .fitting.api import fit
+from .fitting.api import fit, load
+from .fitting.estimators import Classifier, Regressor
 from .training import Trainer
 
 __version__: str
 
 __all__ = [
     "Bags",
+    "Classifier",
     "Embedding",
     "Feature",
     "Quantization",
     "Reader",
+    "Regressor",
     "Table",
     "Trainer",
     "columns",
     "cost",
     "fit",
+    "load",
     "lookup",
     "optim",
     "pairwise_dots",

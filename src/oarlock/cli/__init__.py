@@ -11,7 +11,7 @@ import typer
 
 import oarlock
 from oarlock._base import notices
-from oarlock.cli import _devices, _launch, _models, _plan, _profile, _report, _train
+from oarlock.cli import _devices, _launch, _models, _plan, _profile, _report, _serve, _train
 from oarlock.cli._common import Invocation, note
 from oarlock.cli._errors import UserError, as_user_error
 
@@ -26,6 +26,7 @@ _app.add_typer(_launch.app)
 _app.add_typer(_devices.app)
 _app.add_typer(_train.app)
 _app.add_typer(_models.app)
+_app.add_typer(_serve.app)
 _app.add_typer(_report.app)
 _app.add_typer(_plan.app)
 _app.add_typer(_profile.app, name="profile")

@@ -16,6 +16,7 @@ from oarlock._base.checks import suggest
 from oarlock.data.broadcasting import broadcast, is_column, shared_columns
 from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk
 from oarlock.data.notations import STANDARD, Notation, Notations
+from oarlock.data.plain_values import plain_cells
 from oarlock.data.spelling import (
     as_cells,
     folded_name,
@@ -159,8 +160,11 @@ def canonical_cells(column: str, values: ColumnLike, notation: Notation) -> Cell
     """Converts one column to canonical text."""
     if isinstance(values, Cells):
         return values
-    if isinstance(values, list | tuple) and all(map(_is_plain, values)):
-        return Cells.from_list(list(map(notation.read_value, values)))
+    if isinstance(values, list | tuple):
+        if notation == STANDARD and (cells := plain_cells(values)) is not None:
+            return cells
+        if all(map(_is_plain, values)):
+            return Cells.from_list(list(map(notation.read_value, values)))
     cells = _checked_cells(column, as_lossless_array(column, values))
     return Cells(notation.read(cells.array), cells.codes)
 

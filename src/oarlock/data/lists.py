@@ -46,6 +46,8 @@ def as_set(cells: Cells) -> Cells:
 def unescaped(cells: Cells) -> Cells:
     """Restores the separators within items to the character that the user wrote."""
     if isinstance(cells.values, list):
+        if INNER_SEPARATOR not in "".join(filter(None, cells.values)):
+            return cells
         values = [
             None if value is None else value.replace(INNER_SEPARATOR, SEPARATOR)
             for value in cells.values

@@ -9,7 +9,9 @@ a single row cannot afford Arrow's cost per call. A property test compares them.
 """
 
 import re
+import struct
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +34,7 @@ _MISSING_WORDS = "", "na", "n/a", "#n/a", "nan", "-nan", "null"
 #: The spelling of some words, in whatever letter case they come. None is a missing value.
 _SPECIAL_WORDS = {"true": "true", "false": "false", "-0": "0"} | dict.fromkeys(_MISSING_WORDS)
 _LONGEST_SPECIAL_WORD = max(map(len, _SPECIAL_WORDS))
+_is_simple_word = re.compile(r"[\w:/-]+", re.ASCII).fullmatch
 #: One missing value makes pandas write every integer of a column as 12.0.
 _WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$", re.ASCII)
 _FRACTION = re.compile(r"^-?\d+\.\d+(e[-+]?\d\d?)?$", re.ASCII)
@@ -41,6 +44,7 @@ _SCIENTIFIC = re.compile(r"^-?\d(\.\d+)?e\+(0\d|1[0-5])$", re.ASCII)
 _SHORTEST_WIDENED = 9
 #: From here on, the shortest spelling of a float32 may be another whole number than it holds.
 _EXACT_FLOAT32 = 2**24
+_FLOAT32 = struct.Struct("f")
 _TYPES_SPELLED_BY_ARROW = (
     pa.types.is_string,
     pa.types.is_large_string,
@@ -58,7 +62,24 @@ _BINARY_TYPES = (
 
 def canonical_value(value: object) -> str | None:
     """Returns the text that a ready model knows a value by, or None if the value is missing."""
+    # A server reads thousands of values for one request, and most need none of the rules.
+    if type(value) is str:
+        if _is_simple_word(value):
+            return _SPECIAL_WORDS.get(value.lower(), value)
+    elif type(value) is int:
+        return str(value)
+    elif type(value) is float and 1e-4 <= abs(value) < 1e15:
+        if value.is_integer():
+            return str(int(value))
+        is_single = _FLOAT32.unpack(_FLOAT32.pack(value))[0] == value
+        return _narrow_value(repr(value)) if is_single else repr(value)
     return _narrow_value(_expand_value(tidy_value(value)))
+
+
+def are_canonical(words: Sequence[str]) -> bool:
+    """Tells at a glance that `canonical_value` changes none of these. False proves nothing."""
+    is_simple = _is_simple_word("".join(words)) is not None
+    return is_simple and _SPECIAL_WORDS.keys().isdisjoint(" ".join(words).lower().split(" "))
 
 
 def canonical(text: pa.Array) -> pa.Array:

@@ -1,33 +1,42 @@
-"""`oarlock.fit`: the training of `oarlock train`, from Python."""
+"""`oarlock.fit` and `oarlock.load`, and the model that both give."""
 
 import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import jax
+import numpy as np
+from numpy.typing import NDArray
 
+from oarlock import serving
+from oarlock._base import remote
 from oarlock._base.types import JsonObject
-from oarlock.data.cells import Floats
+from oarlock.data.cells import Cells, Chunk, Floats
+from oarlock.data.in_memory import as_chunk, is_stream
 from oarlock.data.sources import Data
+from oarlock.fitting import _explanation
 from oarlock.fitting.config import Config
 from oarlock.fitting.run import train_run
 from oarlock.fitting.run_folder import RunFolder
 from oarlock.models.ranking.model import ReadyModel
 from oarlock.serving import scoring
+from oarlock.storage.exports import DESCRIPTION
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Model(ReadyModel):
-    """The model that `fit` returns. Wherever it takes rows, it also takes the names of files.
+    """The model that `fit` and `load` return. Wherever it takes rows, it also takes files' names.
 
-    It has the methods `predict`, `probabilities`, `evaluate` and `export`.
+    It has the methods `predict`, `probabilities`, `explain`, `evaluate` and `export`. Its pickle
+    holds an export, so later versions of Oarlock read it.
 
     Attributes:
         classes: The classes in the label's own type, in the order of `probabilities`.
         validation: What `oarlock train --json` prints: the figures on the held-out rows, how those
-            were picked, and any warnings.
+            were picked, and any warnings. It is empty for an export and for an unfinished run.
 
     Example:
         >>> import oarlock as ol
@@ -64,11 +73,113 @@ class Model(ReadyModel):
         """
         return scoring.evaluate(self, data, weight, group_by)
 
+    def explain(
+        self, rows: Data, *, background: Data | None = None
+    ) -> dict[str, NDArray[np.float64]]:
+        """Gives each column's share of each prediction, as its Shapley value.
+
+        The shares are exact for up to 8 columns, and are estimated from 32 orders of the columns
+        beyond that. Either way they add up. A row costs about 32 predictions for each column and
+        each row of the background.
+
+        Args:
+            rows: As for `predict`.
+            background: Rows to compare with, such as 20 from the training data. Without them, the
+                comparison is with a row in which every value is missing.
+
+        Returns:
+            An array of shape [rows] under "(baseline)", which is the mean prediction for the
+            background, and under the name of each column that the model reads. Together they add
+            up to `predict(rows)`. With more than two classes they have the shape [rows, classes],
+            and add up to `probabilities(rows)`.
+
+        Raises:
+            ValueError: If the background is empty, and as for `predict`.
+
+        Example:
+            >>> import oarlock as ol
+            >>> rows = {"ad": ["shoes", "loans"] * 200, "clicked": [1, 0, 1, 0, 0, 0, 1, 1] * 50}
+            >>> model = ol.fit(rows, "clicked", model="linear")
+            >>> shares = model.explain({"ad": ["shoes", "loans"]})
+            >>> list(shares)
+            ['(baseline)', 'ad']
+            >>> (shares["ad"] > 0).tolist()
+            [True, False]
+        """
+        if background is None:
+            background = dict.fromkeys(self.schema.columns, Cells.from_list([None]))
+        predict = self.probabilities if len(self.classes) > 2 else self.predict
+        return _explanation.explain(predict, self._read(rows), list(self._read(background)))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
+            self.export(folder)
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return _unpickle, (files, self.validation)
+
     def _outputs_for(self, rows: Data) -> Floats:
-        names = rows if isinstance(rows, list | tuple) and rows else [rows]
-        if all(isinstance(name, str | os.PathLike) for name in names):
-            return scoring.compute_outputs(self, names)
+        if _names_files(rows):
+            return scoring.compute_outputs(self, rows)
         return super()._outputs_for(rows)
+
+    def _read(self, rows: Data) -> Iterable[Chunk]:
+        if _names_files(rows) or is_stream(rows):
+            return scoring.read(self, rows)
+        schema = self.schema
+        return [as_chunk(rows, schema.columns, schema.list_columns, schema.notations)]
+
+
+def _as_model(model: ReadyModel, validation: JsonObject) -> Model:
+    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    return Model(**fields, validation=validation)
+
+
+def _names_files(rows: Data) -> bool:
+    names = rows if isinstance(rows, list | tuple) and rows else [rows]
+    return all(isinstance(name, str | os.PathLike) for name in names)
+
+
+def _unpickle(files: Mapping[str, bytes], validation: JsonObject) -> Model:
+    """Users' pickles name this function, so its name and its module cannot change."""
+    with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
+        for name, contents in files.items():
+            Path(folder, name).write_bytes(contents)
+        return dataclasses.replace(load(folder), validation=validation)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Opens a run or an export as the object that `fit` returns. Nothing is unpickled.
+
+    Args:
+        path: The folder that `oarlock train`, `fit(out=)` or an export has written, on a disk or in
+            s3:// or gs://.
+
+    Returns:
+        The kept model.
+
+    Raises:
+        ValueError: If the folder is neither, is damaged, or has the export of a `Trainer`, which
+            `oarlock.serving.load` opens.
+
+    Example:
+        >>> import oarlock as ol
+        >>> rows = {"ad": ["shoes", "loans"] * 200, "clicked": [1, 0, 1, 0, 0, 0, 1, 1] * 50}
+        >>> _ = ol.fit(rows, "clicked", model="linear", out="run")
+        >>> ol.load("run").predict({"ad": ["shoes", "loans"]}).round().tolist()
+        [1.0, 0.0]
+    """
+    if DESCRIPTION in remote.names(path):
+        model = serving.load(path)
+        if not isinstance(model, ReadyModel):
+            raise ValueError(f"{path} has a model of your own. Use oarlock.serving.load in Python.")
+        return _as_model(model, {})
+    run = RunFolder(path)
+    if not run.has_config():
+        raise ValueError(
+            f"{path} is neither a run nor an export. Give the --out of `oarlock train` or of "
+            "`oarlock export`."
+        )
+    return _as_model(run.model(), run.outcome().result if run.is_finished() else {})
 
 
 def fit(
@@ -125,5 +236,4 @@ def fit(
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
         mesh = jax.sharding.Mesh(devices, "devices")
         result = train_run(data, validation, folder, asked, mesh, may_resume=bool(out))
-        kept = RunFolder(folder).model()
-    return Model(kept.schema, kept.architecture, kept.tables, kept.network, validation=result)
+        return _as_model(RunFolder(folder).model(), result)

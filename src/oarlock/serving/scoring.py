@@ -125,9 +125,13 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
 
 def compute_outputs(model: ReadyModel, data: Data) -> Floats:
     """Returns the model's outputs for all rows of `data`, of shape [rows, outputs]."""
+    return np.concatenate([outputs for _, outputs in _score_chunks(model, read(model, data))])
+
+
+def read(model: ReadyModel, data: Data) -> Iterator[Chunk]:
+    """Yields the columns that the model reads, a chunk of rows at a time."""
     with _open_for(model, data) as sources:
-        chunks = read_chunks(sources, model.schema.columns, model.schema.notations)
-        return np.concatenate([outputs for _, outputs in _score_chunks(model, chunks)])
+        yield from read_chunks(sources, model.schema.columns, model.schema.notations)
 
 
 @contextlib.contextmanager

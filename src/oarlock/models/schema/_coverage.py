@@ -31,10 +31,8 @@ class Coverage:
     """
 
     def __init__(self, schema: Schema) -> None:
-        self.rows = 0
-        self.missing = dict.fromkeys(schema.columns, 0)
-        self.unknown = dict.fromkeys(schema.columns, 0)
         self._schema = schema
+        self.reset()
         # Every later day is new, and so is many a number that is also read as a category. For
         # such columns it only matters whether the value can be read.
         self._numbers = {
@@ -51,15 +49,21 @@ class Coverage:
         ]
         self._offsets = np.repeat(schema.feature_offsets[:-1], schema.id_widths)
 
+    def reset(self) -> None:
+        self.rows = 0
+        self.missing = dict.fromkeys(self._schema.columns, 0)
+        self.unknown = dict.fromkeys(self._schema.columns, 0)
+
     def add(self, chunk: Chunk, encoded: Encoded) -> None:
         """Counts some rows, given what the schema has encoded them as."""
         is_unknown = self._find_unknown(encoded)
         self.rows += count_rows(chunk)
         for column in self.missing:
             is_missing = _find_missing(chunk[column])
-            self.missing[column] += int(np.count_nonzero(is_missing))
-            if column in is_unknown:
-                self.unknown[column] += int(np.count_nonzero(is_unknown[column] & ~is_missing))
+            if is_missing is not None:
+                self.missing[column] += int(np.count_nonzero(is_missing))
+                is_unknown[column] = is_unknown[column] & ~is_missing
+            self.unknown[column] += int(np.count_nonzero(is_unknown[column]))
 
     def _find_unknown(self, encoded: Encoded) -> dict[str, Mask]:
         """Returns the rows that each column tells the model nothing in, missing ones included."""
@@ -86,8 +90,10 @@ def _has_vocabulary(feature: IdFeature) -> bool:
     return bool(feature.declaration.oov_buckets)
 
 
-def _find_missing(cells: Cells) -> Mask:
-    # A few values are a list, which `is_present` would first convert to Arrow.
+def _find_missing(cells: Cells) -> Mask | None:
+    """Returns None where it is quick to see that no row is missing."""
     if isinstance(cells.values, list):
+        if all(cells.values):
+            return None
         return np.array([value is None for value in cells.values])[cells.codes]
     return ~cells.is_present[cells.codes]
