@@ -1,5 +1,8 @@
 """TorchRec, and the FBGEMM kernels that it runs on. They live in an environment of their own."""
 
+import dataclasses
+import os
+
 import numpy as np
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
@@ -9,6 +12,7 @@ from workloads import (
     LEARNING_RATE,
     NUMBERS,
     Workload,
+    as_keys,
     dlrm_batches,
     dlrm_layers,
 )
@@ -66,6 +70,46 @@ class FBGEMM:
 
     def rows(self, table, ids):
         return _rows(self.module, table, ids)
+
+
+class ManagedCollisions:
+    """TorchRec's managed-collision modules turn keys into rows, for the step of `FBGEMM`."""
+
+    def __init__(self, workload: Workload):
+        import torchrec
+        from torchrec.modules import mc_modules
+
+        self.jagged = torchrec.KeyedJaggedTensor.from_lengths_sync
+        self.workload = workload
+        self.names = [f"t{i:02}" for i in range(workload.tables)]
+        self.tables = FBGEMM(dataclasses.replace(workload, rows=workload.capacity))
+        size = {"num_embeddings": workload.capacity, "embedding_dim": workload.dim}
+        self.maps = mc_modules.ManagedCollisionCollection(
+            {
+                name: mc_modules.MCHManagedCollisionModule(
+                    zch_size=workload.capacity,
+                    device=torch.device("cpu"),
+                    eviction_policy=mc_modules.DistanceLFU_EvictionPolicy(),
+                    eviction_interval=int(os.environ["EVICTION_INTERVAL"]),
+                    input_hash_size=2**63 - 1,
+                )
+                for name in self.names
+            },
+            [torchrec.EmbeddingBagConfig(name=n, feature_names=[n], **size) for n in self.names],
+        )
+
+    def inputs(self, batch):
+        lengths = torch.from_numpy(self.workload.lengths(batch).ravel())
+        return self.jagged(self.names, torch.from_numpy(as_keys(batch).ravel()), lengths)
+
+    def step(self, keys):
+        self.tables.step((self.maps(keys).values(), keys.offsets()))
+        weights = self.tables.module.split_embedding_weights()
+        slots = self.tables.module.split_optimizer_states()
+        for table, rows in enumerate(self.maps.evict().values()):
+            if rows is not None:
+                weights[table][rows] = torch.rand(len(rows), self.workload.dim) - 0.5
+                slots[table][0][rows] = INITIAL_ACCUMULATOR
 
 
 class TorchRec:

@@ -28,6 +28,8 @@ class Workload:
     #: "Adagrad", "RowwiseAdagrad" or "SGD"; None looks up and updates nothing.
     rule: str | None = "Adagrad"
     l2: float = 0.0
+    #: For a keyed table, how many of the `rows` ids it has room for.
+    capacity: int | None = None
 
     def batches(self) -> Iterator[np.ndarray]:
         """int64 [tables, batch * ids_per_bag]: Zipf over each shuffled table."""
@@ -95,6 +97,11 @@ CASES = {
         }
     ).items()
 }
+
+
+def as_keys(ids: np.ndarray) -> np.ndarray:
+    """Spreads ids over the positive int64, one to one."""
+    return (ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) << 1 >> 1).astype(np.int64)
 
 
 def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 from . import columns, cost, optim, parallel, profiler, serving, tracer, training
 from .data.reader import Reader
-from .embedding import Bags, Embedding, Feature, Quantization, Table, lookup, pairwise_dots
+from .embedding import Bags, Embedding, Feature, Keys, Quantization, Table, lookup, pairwise_dots
 from .fitting.api import fit, load
 from .fitting.estimators import Classifier, Regressor
 from .training import Trainer
@@ -12,6 +12,7 @@ __all__ = [
     "Classifier",
     "Embedding",
     "Feature",
+    "Keys",
     "Quantization",
     "Reader",
     "Regressor",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from oarlock._base.bags import Bags, positions, starts_of
-from oarlock._base.id_checks import checked_bags, integers
+from oarlock._base.id_checks import checked_bags, integers_or_text
 from oarlock._base.trees import by_name, name_of
 from oarlock._base.types import HostArray, KeyPath, PyTree
 
@@ -106,9 +106,9 @@ def _checked_leaf(where: str, leaf: ArrayLike | Bags, holds_ids: bool) -> Leaf:
     if isinstance(leaf, Bags):
         if not holds_ids:
             raise TypeError(f"{where} is Bags, which belong under batch[{IDS!r}].")
-        return checked_bags(where, leaf)
+        return checked_bags(where, leaf, takes_text=True)
     if holds_ids:
-        array = integers(where, leaf)
+        array = integers_or_text(where, leaf)
     else:
         array = np.asarray(leaf)
         check_fits_jax(where, array)

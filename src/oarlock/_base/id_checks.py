@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from oarlock._base.bags import Bags as Bags
+from oarlock._base.keys import FINGERPRINT, fingerprints
 from oarlock._base.types import HostArray
 
 
@@ -23,7 +24,15 @@ def integers(what: str, values: ArrayLike) -> HostArray:
     exact = array if hasattr(values, "dtype") else np.asarray(values, object)
     if exact.dtype == object and all(type(value) is int for value in exact.flat):
         return exact
+    if array.dtype == FINGERPRINT or array.dtype.kind in "SUT":
+        raise TypeError(f"{what} must be integers, got text. For text, give the Table keys=Keys().")
     raise TypeError(f"{what} must be integers, got {array.dtype}.")
+
+
+def integers_or_text(what: str, values: ArrayLike) -> HostArray:
+    """Like `integers`, but text is accepted too, and becomes its fingerprints."""
+    hashed = fingerprints(what, values)
+    return integers(what, values) if hashed is None else hashed
 
 
 def invalid_ids(
@@ -59,9 +68,9 @@ def invalid_ids(
     return invalid
 
 
-def checked_bags(what: str, bags: Bags) -> Bags:
+def checked_bags(what: str, bags: Bags, *, takes_text: bool = False) -> Bags:
     """The same bags as NumPy arrays that agree with each other."""
-    values = integers(f"{what}: values", bags.values)
+    values = (integers_or_text if takes_text else integers)(f"{what}: values", bags.values)
     lengths = integers(f"{what}: lengths", bags.lengths)
     if values.ndim != 1 or lengths.ndim == 0:
         raise ValueError(

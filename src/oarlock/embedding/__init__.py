@@ -3,7 +3,7 @@
 `Embedding` groups tables into stacks, and gives each stack an engine. A batch goes down through:
 
 - `prepare`, which checks and packs its ids on the host;
-- an engine, for one device or, in `sharded`, for a mesh;
+- an engine, for one device or, in `sharded`, for a mesh, or one in `keyed` for tables with keys;
 - `kernels`, which read and write the rows on each device.
 
 `planner` chooses how tables are sharded. The modules `stored`, `exported`, `structure` and
@@ -14,6 +14,15 @@ from oarlock._base.bags import Bags
 from oarlock.embedding._dots import pairwise_dots
 from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._lookup import lookup
-from oarlock.embedding._specs import Feature, Quantization, Table
+from oarlock.embedding._specs import Feature, Keys, Quantization, Table
 
-__all__ = ["Bags", "Embedding", "Feature", "Quantization", "Table", "lookup", "pairwise_dots"]
+__all__ = [
+    "Bags",
+    "Embedding",
+    "Feature",
+    "Keys",
+    "Quantization",
+    "Table",
+    "lookup",
+    "pairwise_dots",
+]

@@ -18,6 +18,7 @@ from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Storage
 from oarlock.embedding.kernels.row_access import PackedRows, StoredArray
+from oarlock.embedding.keyed import KnownKeys
 from oarlock.optim import Adagrad
 
 #: Rows that a user gives. Whatever has a length and slices as these do, such as a list, works too.
@@ -33,6 +34,8 @@ class GivenValues(NamedTuple):
     weights: Mapping[str, GivenRows]
     #: By table name, and then by slot name.
     slots: Mapping[str, Mapping[str, GivenRows]]
+    #: By the name of a table with keys, those that its given rows are for.
+    keys: Mapping[str, KnownKeys]
 
     @staticmethod
     def of(
@@ -40,13 +43,13 @@ class GivenValues(NamedTuple):
         slots: Mapping[str, Mapping[str, GivenRows]] | None,
     ) -> "GivenValues":
         """Takes the arguments of `Embedding.init`, in which None stands for an empty dict."""
-        _check_is_dict("weights", weights)
-        _check_is_dict("slots", slots)
-        return GivenValues({} if weights is None else weights, {} if slots is None else slots)
+        check_is_dict("weights", weights)
+        check_is_dict("slots", slots)
+        return GivenValues({} if weights is None else weights, {} if slots is None else slots, {})
 
     def slots_of(self, table: Table) -> Mapping[str, GivenRows]:
         slots = self.slots.get(table.name)
-        _check_is_dict(f"slots[{table.name!r}]", slots)
+        check_is_dict(f"slots[{table.name!r}]", slots)
         return {} if slots is None else slots
 
 
@@ -57,10 +60,10 @@ def check_given(stack: Stack, given: GivenValues) -> None:
         for name, values in slots.items():
             _check_slot(stack, table, name, values)
         if table.name in given.weights:
-            _check_shape(table, "weights", given.weights[table.name], (table.dim,))
+            _check_shape(table, "weights", given.weights[table.name], (table.dim,), given)
         for name, values in slots.items():
             row_shape = () if stack.slots[name].per_row else (table.dim,)
-            _check_shape(table, f"slot {name!r}", values, row_shape)
+            _check_shape(table, f"slot {name!r}", values, row_shape, given)
 
 
 def build_storage(engine: Engine, key: Array, given: GivenValues) -> Storage:
@@ -89,6 +92,18 @@ def build_storage(engine: Engine, key: Array, given: GivenValues) -> Storage:
     return Storage(weights, slots, stamps)
 
 
+def as_table_type(table: Table, values: GivenRows, dtype: DTypeLike) -> HostArray:
+    """Converts given rows to a NumPy array of `dtype`, and refuses those that it cannot hold."""
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(values).astype(dtype, copy=False)
+    except FloatingPointError:
+        raise ValueError(
+            f"Table {table.name!r}: some values are too large for {np.dtype(dtype)}. "
+            "Scale them, or use a wider dtype."
+        ) from None
+
+
 def _copy_rows(
     engine: Engine, array: StoredArray, table: Table, values: GivenRows, dtype: DTypeLike
 ) -> StoredArray:
@@ -97,20 +112,13 @@ def _copy_rows(
         return engine.write(array, table, 0, values.astype(dtype))
     size = rows_per_block(table.dim)
     for start in range(0, len(values), size):
-        try:
-            with np.errstate(over="raise"):
-                block = np.asarray(values[start : start + size]).astype(dtype, copy=False)
-        except FloatingPointError:
-            raise ValueError(
-                f"Table {table.name!r}: some values are too large for {np.dtype(dtype)}. "
-                "Scale them, or use a wider dtype."
-            ) from None
+        block = as_table_type(table, values[start : start + size], dtype)
         # Without waiting, all of the blocks could be queued in memory at once.
         array = jax.block_until_ready(engine.write(array, table, start, block))
     return array
 
 
-def _check_is_dict(what: str, value: object) -> None:
+def check_is_dict(what: str, value: object) -> None:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{what} must be a dict by name, got {type(value).__name__}.")
 
@@ -127,9 +135,23 @@ def _check_slot(stack: Stack, table: Table, name: str, values: GivenRows) -> Non
         )
 
 
-def _check_shape(table: Table, what: str, values: GivenRows, row_shape: tuple[int, ...]) -> None:
+def _check_shape(
+    table: Table, what: str, values: GivenRows, row_shape: tuple[int, ...], given: GivenValues
+) -> None:
     shape = np.shape(values)
-    if not shape or shape[1:] != row_shape or shape[0] > table.rows:
+    if table.keys is not None:
+        if table.name not in given.keys:
+            raise ValueError(
+                f"Table {table.name!r} has keys, so say whose {what} these are with "
+                f"keys={{{table.name!r}: ...}}."
+            )
+        count = len(given.keys[table.name].resident.keys)
+        if shape not in ((count, *row_shape), (count + 1, *row_shape)):
+            raise ValueError(
+                f"Table {table.name!r}: for {count} keys, {what} must have shape "
+                f"{(count, *row_shape)}, or one more row for the shared one; got {shape}."
+            )
+    elif not shape or shape[1:] != row_shape or shape[0] > table.rows:
         raise ValueError(
             f"Table {table.name!r}: {what} must have shape {(table.rows, *row_shape)}, "
             f"or fewer rows; got {shape}."

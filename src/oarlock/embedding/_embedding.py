@@ -19,15 +19,23 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from oarlock._base.checks import check_integer, suggest
-from oarlock._base.id_checks import integers, invalid_ids
-from oarlock._base.types import PyTree
+from oarlock._base.id_checks import integers, integers_or_text, invalid_ids
+from oarlock._base.keys import check_same_kind, key_bits, kind_of
+from oarlock._base.types import HostArray, PyTree
 from oarlock._compat import is_traced
 from oarlock.cost.devices import Hardware
 from oarlock.cost.plans import Plan
 from oarlock.cost.traffic import Traffic
 from oarlock.embedding import kernels as table_kernels
 from oarlock.embedding import planner
-from oarlock.embedding._building import GivenRows, GivenValues, build_storage, check_given
+from oarlock.embedding._building import (
+    GivenRows,
+    GivenValues,
+    build_storage,
+    check_given,
+    check_is_dict,
+)
+from oarlock.embedding._building_keyed import build_keyed_storage, known_keys
 from oarlock.embedding._engine import Engine
 from oarlock.embedding._feature_tree import FeatureTree
 from oarlock.embedding._gradients import GradientBatch, gradient_batches, segments_of
@@ -36,6 +44,8 @@ from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature, Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding._state import State, advance_clock
+from oarlock.embedding.kernels.keys import EVENTS
+from oarlock.embedding.keyed import KeyedEngine, KnownKeys, ShardedKeyedEngine, Tally
 from oarlock.embedding.prepare import Ids, Preparer
 from oarlock.embedding.sharded import ShardedEngine
 from oarlock.optim.tables import hyper_at, next_step
@@ -186,6 +196,7 @@ class Embedding:
         weights: Mapping[str, GivenRows] | None = None,
         slots: Mapping[str, Mapping[str, GivenRows]] | None = None,
         step: int = 0,
+        keys: Mapping[str, npt.ArrayLike | KnownKeys] | None = None,
     ) -> State:
         """Makes a new state. It takes back what `weights` and `slots` give, on any mesh.
 
@@ -195,14 +206,16 @@ class Embedding:
             weights: By table name, [n, dim] values for its first n rows. Any others start afresh.
             slots: By table name and then slot name, values for the first rows in the same way.
             step: The number of updates so far, which schedules and Adam read.
+            keys: By the name of a table with keys, distinct ones that start with a row. Its
+                `weights` and `slots` then have a row for each, and may end with the shared row.
 
         Returns:
             An opaque pytree of which only `step` may be read.
 
         Raises:
             TypeError: If `weights` or `slots` is not a dict.
-            ValueError: If a name is unknown, values do not fit their table, or the tables do not
-                fit in memory. The last is found before anything is allocated.
+            ValueError: If a name is unknown, values or keys do not fit their table, or the tables
+                do not fit in memory. The last is found before anything is allocated.
 
         Example:
             >>> import jax
@@ -216,6 +229,11 @@ class Embedding:
         for name in (*given.weights, *given.slots):
             self._table(name)
         step = check_integer("step", np.asarray(step)[()], 0)
+        check_is_dict("keys", keys)
+        known = {name: known_keys(self._table(name), x, step) for name, x in (keys or {}).items()}
+        given = given._replace(keys=known)
+        for name, table_keys in known.items():
+            self._preparer.note_kind(f"keys[{name!r}]", name, table_keys.tally.kind)
         for engine in self._engines:
             check_given(engine.stack, given)
         seed = jax.random.bits(key, (), jnp.uint32)
@@ -227,7 +245,12 @@ class Embedding:
         if mesh is None:
             _warn_if_meant_for_a_mesh(self._tables.values())
         with _default_device_in(mesh):
-            storages = [build_storage(engine, key, given) for engine in self._engines]
+            storages = [
+                build_keyed_storage(engine, mesh, seed, given)
+                if isinstance(engine, KeyedEngine)
+                else build_storage(engine, key, given)
+                for engine in self._engines
+            ]
         if mesh is not None and mesh.num_devices == 1:
             storages = jax.device_put(storages, mesh.replicated)
 
@@ -251,14 +274,16 @@ class Embedding:
 
         Args:
             inputs: In the structure of the features, an integer array of any shape or `Bags` for
-                each. A feature that is left out, or is None, is not looked up.
+                each. A feature that is left out, or is None, is not looked up. A table with keys
+                takes any 64-bit integers or text, but only on the host.
 
         Returns:
             A pytree to pass to `lookup` and `update`. By feature name, its `sequence_lengths`,
             `invalid_counts` and `truncated_counts` say what was found.
 
         Raises:
-            TypeError: If ids are not integers, or the structure is wrong.
+            TypeError: If ids are not integers, a table's keys mix integers and text, or the
+                structure is wrong.
             ValueError: If an id is outside its table, bags are malformed, or the batch does not
                 divide between the devices.
 
@@ -270,13 +295,7 @@ class Embedding:
             >>> ids.sequence_lengths["recent"].tolist(), int(ids.truncated_counts["recent"])
             ([2, 1], 1)
         """
-        given = self._feature_tree.flatten("The ids", inputs)
-        given = {name: given[name] for name in self._features if given.get(name) is not None}
-        if not given:
-            raise ValueError(
-                f"prepare got no ids. Give some of the features {list(self._features)}."
-            )
-        return self._preparer.prepare(given)
+        return self._prepare(inputs)
 
     def lookup(self, state: State, ids: Ids) -> PyTree:
         """Looks a prepared batch up. Differentiate with respect to its result, not to `state`.
@@ -333,6 +352,7 @@ class Embedding:
         """Takes one optimizer step on the rows in a batch. Each row's gradients are summed first.
 
         It works in place inside a `jax.jit` that donates `state`, and copies the tables otherwise.
+        Only this method admits keys to a table, and evicts them.
 
         Args:
             state: From `init` or `update`.
@@ -371,7 +391,13 @@ class Embedding:
             if batches or config.updates_idle_rows:
                 context = state.update_context(index)
                 with jax.named_scope(f"update_{engine.stack.name}"):
-                    storages[index] = engine.update(storages[index], context, batches)
+                    if isinstance(engine, KeyedEngine):
+                        updated: PyTree = engine.update(
+                            storages[index], context, batches, state.seed
+                        )
+                    else:
+                        updated = engine.update(storages[index], context, batches)
+                storages[index] = updated
             clock = clocks[index]
             if clock is not None:
                 h = hyper_at(config.optimizer, state.step)
@@ -384,7 +410,7 @@ class Embedding:
 
         A row's gradients are summed first, over features, micro-batches and devices, with weights
         and combiners applied. Frozen tables are left out. Its work and memory follow the size of
-        the batch and not of the tables.
+        the batch and not of the tables. Every key counts as if it had a row of its own.
 
         Args:
             ids: As for `update`.
@@ -425,11 +451,12 @@ class Embedding:
         Args:
             state: From `init` or `update`.
             table: The table's name.
-            ids: Integers of any shape, to read only those rows.
+            ids: Integers of any shape, to read only those rows. For a table with keys they are
+                keys, and one without a row gives the shared row. None then means `keys()`.
 
         Returns:
-            [rows, dim] or [*ids.shape, dim] values in the table's dtype. From several devices it
-            is a NumPy array, since it need not fit on any one of them.
+            [rows, dim] or [*ids.shape, dim] values in the table's dtype. From several devices or
+            for keys it is a NumPy array, since it need not fit on any one device.
 
         Raises:
             ValueError: If there is no such table or id.
@@ -450,7 +477,7 @@ class Embedding:
         Args:
             state: From `init` or `update`.
             table: The table's name.
-            ids: Integers of any shape, to read only those rows.
+            ids: As for `weights`.
 
         Returns:
             By slot name, float32 values in the form of `weights`. A slot that is kept for each
@@ -470,22 +497,113 @@ class Embedding:
         """
         return self._read(state, table, ids, slots=True)
 
+    def keys(self, state: State, table: str) -> HostArray:
+        """Lists the keys that have a row. With several processes, all call it together.
+
+        Args:
+            state: From `init` or `update`.
+            table: The name of a table with keys.
+
+        Returns:
+            The keys in rising order, as int64, or as uint64 if the table was given that type. Text
+            is not kept, so for it they are its `Keys.fingerprints`, which every method takes too.
+
+        Raises:
+            ValueError: If there is no such table, or it has no keys.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("user", 100, 8, keys=ol.Keys())))
+            >>> state = embedding.init(jax.random.key(0), keys={"user": [2**63 + 5, 7]})
+            >>> embedding.keys(state, "user").tolist()
+            [7, 9223372036854775813]
+        """
+        index, engine = self._keyed_engine(state, table)
+        tally = self._tally(state, table)
+        bits = engine.keys(state.storages[index], self._tables[table])
+        # Sorting fingerprints by their field would take many times as long.
+        return tally.typed(np.sort(bits)) if tally.kind == "text" else np.sort(tally.typed(bits))
+
+    def key_counts(self, state: State, table: str) -> dict[str, int]:
+        """Says how many keys a table has, and what all updates so far have done with its keys.
+
+        Args:
+            state: From `init` or `update`.
+            table: The name of a table with keys.
+
+        Returns:
+            "keys" that have a row; "admissions" and "evictions" of keys; "sightings", which are all
+            ids; "misses", those that read the shared row; and "overflows", the misses of keys that
+            had reached `min_count` and found no free row. Many overflows call for more rows.
+
+        Raises:
+            ValueError: If there is no such table, or it has no keys.
+
+        Example:
+            >>> import jax
+            >>> import numpy as np
+            >>> import oarlock as ol
+            >>> users = ol.Table("user", 2, 1, ol.optim.SGD(), keys=ol.Keys())
+            >>> embedding = ol.Embedding(ol.Feature(users))
+            >>> ids = embedding.prepare(["ann", "bob", "ann", "cy"])
+            >>> state = embedding.update(embedding.init(jax.random.key(0)), ids, np.ones((4, 1)))
+            >>> counts = embedding.key_counts(state, "user")
+            >>> counts["keys"], counts["misses"], counts["overflows"]
+            (2, 4, 1)
+        """
+        counts = self._tally(state, table).counts
+        keys = counts["admissions"] - counts["evictions"]
+        return {"keys": keys} | {event: counts[event] for event in EVENTS}
+
+    def _prepare(self, inputs: PyTree, is_real: HostArray | None = None) -> Ids:
+        given = self._feature_tree.flatten("The ids", inputs)
+        given = {name: given[name] for name in self._features if given.get(name) is not None}
+        if not given:
+            raise ValueError(
+                f"prepare got no ids. Give some of the features {list(self._features)}."
+            )
+        return self._preparer.prepare(given, is_real)
+
+    def _tally(self, state: State, table: str) -> Tally:
+        """Reads a keyed table's counters, and has `prepare` insist on the kind of its keys."""
+        index, engine = self._keyed_engine(state, table)
+        tally = engine.tally(state.storages[index], self._tables[table])
+        self._preparer.note_kind("This state", table, tally.kind)
+        return tally
+
+    def _keyed_engine(self, state: State, table: str) -> tuple[int, KeyedEngine]:
+        self._check_state(state)
+        index = self._stack_index(table)
+        engine = self._engines[index]
+        if not isinstance(engine, KeyedEngine):
+            raise ValueError(f"Table {table!r} takes row numbers, and has no keys.")
+        return index, engine
+
+    def _stack_index(self, table: str) -> int:
+        name = self._table(table).name
+        return next(i for i, engine in enumerate(self._engines) if name in engine.stack.first_rows)
+
     def _read(self, state: State, name: str, ids: npt.ArrayLike | None, *, slots: bool) -> PyTree:
         self._check_state(state)
         table = self._table(name)
-        index = next(i for i, engine in enumerate(self._engines) if name in engine.stack.first_rows)
+        index = self._stack_index(name)
         engine = self._engines[index]
         storage = state.storages[index]
         clock = state.clocks[index]
-        if ids is None:
+        if isinstance(engine, KeyedEngine):
+            ids = self.keys(state, name) if ids is None else integers_or_text("ids", ids)
+            check_same_kind("ids", name, self._tally(state, name).kind, kind_of(ids))
+            rows = engine.read(storage, clock, table, key_bits("ids", ids.ravel()), slots=slots)
+        elif ids is None:
             return engine.read(storage, clock, table, None, slots=slots)
-        ids = integers("ids", ids)
-        is_invalid = invalid_ids("ids", ids, name, table.rows, "zero")
-        if is_invalid is not None:
-            raise ValueError(
-                f"Table {name!r} has {table.rows} rows, so it has no id {ids[is_invalid].flat[0]}."
-            )
-        rows = engine.read(storage, clock, table, ids.astype(np.int32).ravel(), slots=slots)
+        else:
+            ids = integers("ids", ids)
+            is_invalid = invalid_ids("ids", ids, name, table.rows, "zero")
+            if is_invalid is not None:
+                first = ids[is_invalid].flat[0]
+                raise ValueError(f"Table {name!r} has {table.rows} rows, so it has no id {first}.")
+            rows = engine.read(storage, clock, table, ids.astype(np.int32).ravel(), slots=slots)
         return jax.tree.map(lambda array: array.reshape((*ids.shape, *array.shape[1:])), rows)
 
     def _micro_batches(self, ids: Ids | Sequence[Ids], grads: PyTree) -> list["_MicroBatch"]:
@@ -558,12 +676,18 @@ def _make_engines(
     tables: Iterable[Table],
     backends: tuple[table_kernels.TableKernels, ...],
     mesh: TableMesh | None,
-) -> list[Engine]:
+) -> list[Engine | KeyedEngine]:
     """Stacks the tables, and returns an engine for each stack."""
     if mesh is None or mesh.num_devices == 1:
-        return [LocalEngine(stack) for stack in stack_tables(tables, backends)]
-    stacks = stack_tables(tables, backends, mesh.strategies)
-    engines: list[Engine] = [ShardedEngine(stack, mesh) for stack in stacks]
+        platform = None if mesh is None else mesh.mesh.devices.flat[0].platform
+        return [
+            KeyedEngine(stack, platform=platform) if stack.is_keyed else LocalEngine(stack)
+            for stack in stack_tables(tables, backends)
+        ]
+    engines: list[Engine | KeyedEngine] = [
+        ShardedKeyedEngine(stack, mesh) if stack.is_keyed else ShardedEngine(stack, mesh)
+        for stack in stack_tables(tables, backends, mesh.strategies)
+    ]
     connect(mesh.mesh)
     return engines
 

@@ -1,7 +1,8 @@
 """The boundary between an `Embedding` and the devices that hold one of its stacks.
 
 `LocalEngine` keeps a stack on one device, and `sharded.ShardedEngine` splits it over a mesh. The
-two share no code but the kernels, and nothing above them knows which it has.
+two share no code but the kernels, and nothing above them knows which it has. A stack of tables with
+keys has a `keyed.KeyedEngine`, which packs and looks up as these do, but has other arrays.
 """
 
 from collections.abc import Sequence

@@ -115,12 +115,31 @@ class Initializer:
         starts = tuple(jnp.asarray(start, jnp.int32) for start in (0, first_id, first_column))
         return lax.dynamic_slice(strided, starts, (count, 1, width))[:, 0]
 
+    def draw_each(self, seed: Array, ids: Array) -> Array:
+        """Returns a row for each of any uint32 ids, which depends only on the id and on `seed`.
+
+        An initializer that does not treat all elements alike is called for one row at a time.
+        """
+        dim = self.shape[1]
+
+        def draw_one(row_id: Array) -> Array:
+            if self.is_elementwise:
+                key = positional_key(jnp.stack([seed, mix(seed)]), (row_id, 0, 1))
+                # A draw of one value would be taken for a scalar, which ignores its origin.
+                return resized(self._whole_table, key, (1, max(dim, 2)))[0, :dim]
+            return self._called(positional_key(jnp.stack([seed, row_id])), (1, dim))[0]
+
+        return jax.vmap(draw_one)(ids)
+
     def _whole_table(self, key: Array) -> Array:
-        values = self._function(key, self.shape, jnp.float32)
-        if jnp.shape(values) != self.shape:
+        return self._called(key, self.shape)
+
+    def _called(self, key: Array, shape: tuple[int, int]) -> Array:
+        values = self._function(key, shape, jnp.float32)
+        if jnp.shape(values) != shape:
             raise ValueError(
                 f"Table {self._table_name!r}: the initializer gave shape {jnp.shape(values)}, "
-                f"not {self.shape}."
+                f"not {shape}."
             )
         return jnp.asarray(values)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -82,6 +83,15 @@ class TableMesh:
             table: "rows" if sharding == "table" else sharding
             for table, sharding in self.shardings.items()
         }
+
+    def sum_once(self, value: jax.Array, copy_axes: tuple[str, ...]) -> jax.Array:
+        """Inside `shard_map`, sums a value over the devices, of which some hold copies of it.
+
+        Only the first copy counts, so that all devices get the same bits.
+        """
+        for axis in copy_axes:
+            value = jnp.where(jax.lax.axis_index(axis) == 0, value, 0)
+        return jax.lax.psum(value, self.all_axes)
 
     def on_each_device(
         self,

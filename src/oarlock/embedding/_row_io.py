@@ -4,11 +4,14 @@ Both engines use these to initialise, load and read tables. None needs a table-s
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 from oarlock._base.arithmetic import ceil_div
 from oarlock._base.types import PyTree
@@ -24,6 +27,25 @@ BLOCK_ELEMENTS = 2**20
 def rows_per_block(width: int, blocks: int = 1) -> int:
     """How many rows of this width make up some blocks. It is at least 1."""
     return max(1, blocks * BLOCK_ELEMENTS // width)
+
+
+def read_in_blocks(read: Callable[[NDArray[np.int32]], PyTree], count: int, dim: int) -> PyTree:
+    """Joins `read(positions)` for the positions below `count` into NumPy arrays.
+
+    They go a block at a time, as they may not fit on one device. Blocks are padded with position 0
+    to a power of two, so that few shapes are compiled.
+    """
+    size = min(rows_per_block(dim), 1 << max(count - 1, 1).bit_length())
+    result = None
+    # Even without positions one block is read, which gives the result its structure and types.
+    for start in range(0, max(count, 1), size):
+        positions = np.arange(start, min(start + size, count), dtype=np.int32)
+        block = read(np.pad(positions, (0, size - len(positions))))
+        if result is None:
+            result = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), block)
+        for whole, values in zip(jax.tree.leaves(result), jax.tree.leaves(block), strict=True):
+            whole[start : start + size] = np.asarray(values)[: len(positions)]
+    return result
 
 
 def user_values(

@@ -8,9 +8,12 @@ from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
 from jax.typing import ArrayLike, DTypeLike
 
 from oarlock._base.checks import check_choice, check_integer
+from oarlock._base.keys import FINGERPRINT, fingerprints
 from oarlock.optim import Optimizer
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
@@ -23,6 +26,8 @@ ON_INVALID = get_args(OnInvalid)
 MAX_ROWS = 2**31 - 2**27
 #: The most ids that one stack of tables takes in a batch.
 MAX_IDS = 2**27 - 1
+#: A keyed table counts up to this many sightings of a key.
+MAX_KEY_COUNT = 2**12 - 1
 
 
 class Unset(enum.Enum):
@@ -70,6 +75,64 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Keys:
+    """Makes a table take any 64-bit integers, or any text, in place of row numbers.
+
+    `Embedding.update` gives a key a row of its own, and a full table evicts the keys that were seen
+    least and longest ago. All keys without a row share one more.
+
+    Args:
+        min_count: How often `update` has to see a key before it gets a row, from 1 to 4,095.
+
+    Raises:
+        TypeError: If `min_count` is not an integer.
+        ValueError: If it is out of range.
+
+    Example:
+        >>> import jax
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> users = ol.Table("user", 1000, 4, ol.optim.SGD(), keys=ol.Keys(min_count=2))
+        >>> embedding = ol.Embedding(ol.Feature(users))
+        >>> ids = embedding.prepare([-5, 2**40, 7, 2**40, -5])
+        >>> state = embedding.update(embedding.init(jax.random.key(0)), ids, np.ones((5, 4)))
+        >>> embedding.keys(state, "user").tolist()
+        [-5, 1099511627776]
+    """
+
+    min_count: int = 1
+
+    def __post_init__(self) -> None:
+        min_count = check_integer("Keys' min_count", self.min_count, 1, MAX_KEY_COUNT)
+        object.__setattr__(self, "min_count", min_count)
+
+    @staticmethod
+    def fingerprints(texts: npt.ArrayLike) -> npt.NDArray[np.void]:
+        """Returns the 64-bit hashes by which a table knows texts, as `Embedding.keys` gives them.
+
+        Args:
+            texts: Strings or their UTF-8 bytes, in any shape.
+
+        Returns:
+            An array of that shape, with the single field "fingerprint". It stands for the texts
+            wherever keys are taken, and spares hashing them again.
+
+        Raises:
+            TypeError: If a value is not text.
+
+        Example:
+            >>> import oarlock as ol
+            >>> first, second, third = ol.Keys.fingerprints(["ann", b"ann", "bob"])
+            >>> bool(first == second), bool(first == third)
+            (True, False)
+        """
+        hashed = fingerprints("texts", texts)
+        if hashed is None and np.size(texts):
+            raise TypeError(f"texts must be strings or bytes, got {np.asarray(texts).dtype}.")
+        return np.empty(np.shape(texts), FINGERPRINT) if hashed is None else hashed
+
+
+@dataclass(frozen=True)
 class Table:
     """Describes an embedding table: one vector for each id. It holds no values.
 
@@ -77,7 +140,8 @@ class Table:
 
     Args:
         name: Identifies the table in an `Embedding`, in checkpoints and in errors.
-        rows: The number of vectors, up to 2,013,265,920. Ids run from 0 to `rows - 1`.
+        rows: The number of vectors, up to 2,013,265,920. Ids run from 0 to `rows - 1`. With
+            `keys`, it is the most keys that have a row at once.
         dim: The width of each vector.
         optimizer: One of `oarlock.optim`, or None for a frozen table. A table that is given
             neither can be looked up but not updated.
@@ -88,6 +152,7 @@ class Table:
         dtype: float32, bfloat16 or float16. Slots, arithmetic and looked-up vectors are float32
             whatever it is, and 16-bit rows are rounded stochastically.
         quantization: Rounds the rows that are looked up.
+        keys: Makes the ids any 64-bit integers or text. A mesh splits such a table by rows.
 
     Raises:
         TypeError: If an argument has the wrong type, such as an Optax optimizer.
@@ -111,6 +176,7 @@ class Table:
     #: Whatever form it is given in, it is kept as a NumPy dtype.
     dtype: DTypeLike = "float32"
     quantization: Quantization | None = None
+    keys: Keys | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -134,6 +200,13 @@ class Table:
             )
         if not isinstance(self.quantization, Quantization | None):
             raise TypeError(f"{what} quantization must be an oarlock.Quantization or None.")
+        if not isinstance(self.keys, Keys | None):
+            raise TypeError(f"{what} keys must be an oarlock.Keys or None, got {self.keys!r}.")
+        if self.keys is not None and self.sharding not in (None, "rows"):
+            raise ValueError(
+                f'{what} a table with keys is split by "rows", not {self.sharding!r}. Leave '
+                "sharding out."
+            )
 
 
 @dataclass(frozen=True)

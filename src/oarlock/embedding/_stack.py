@@ -32,6 +32,11 @@ class Stack:
         return self.tables[0].name
 
     @property
+    def is_keyed(self) -> bool:
+        """Whether its tables have keys. Either all have or none has."""
+        return self.tables[0].keys is not None
+
+    @property
     def slots(self) -> dict[str, Slot]:
         """The optimizer's slots by name."""
         return {} if self.config.optimizer is None else self.config.optimizer.slots()
@@ -81,7 +86,9 @@ def stack_tables(
 
     def traits(table: Table) -> tuple[object, ...]:
         strategy = None if strategies is None else strategies[table.name]
-        return table.dim, table.dtype, table.optimizer, table.quantization, strategy
+        # The new rows of a keyed stack are drawn together, and an initializer may read the rows.
+        new_rows = table.keys and (table.initializer, table.initializer and table.rows)
+        return table.dim, table.dtype, table.optimizer, table.quantization, strategy, new_rows
 
     stacks: list[Stack] = []
     for table in tables:

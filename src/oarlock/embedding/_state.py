@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from oarlock._base.types import PyTree
 from oarlock._compat import current_trace, is_traced
-from oarlock.embedding.kernels import Context, Storage
+from oarlock.embedding.kernels import Context
 from oarlock.embedding.kernels.bits import mix
 
 
@@ -20,11 +20,12 @@ class State:
 
     Attributes:
         layout: A digest of how the tables are stacked and sharded, which is static under `jit`.
-        storages: The arrays of each stack.
+        storages: The arrays of each stack, as a `Storage` or a `KeyedStorage`.
         clocks: For each stack with l2, the sum of `l2 * learning_rate` over all steps so far.
         fences: For each stack, the zero that orders its update after its lookups.
         step: The int32 number of updates so far.
-        seed: A uint32 from which the rounding noise of 16-bit tables is derived.
+        seed: A uint32 from which the rounding noise of 16-bit tables and the first values of
+            admitted keys are derived.
     """
 
     _FIELDS = ("storages", "clocks", "fences", "step", "seed")
@@ -32,7 +33,7 @@ class State:
     def __init__(
         self,
         layout: str,
-        storages: list[Storage],
+        storages: list[PyTree],
         clocks: list[Array | None],
         fences: list[Array],
         step: Array,

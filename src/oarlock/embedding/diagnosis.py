@@ -16,6 +16,7 @@ class BadRow(NamedTuple):
     """A row of a table that holds a NaN or an infinity."""
 
     table: str
+    #: For a table with keys, the key or its text's fingerprint.
     id: int
 
 
@@ -47,7 +48,11 @@ def rows_not_finite(
         packed = jax.tree.map(to_host, packed)
         for table in engine.stack.tables:
             read = np.unique(np.concatenate([engine.ids_read(part, table) for part in packed]))
-            weights = np.asarray(embedding.weights(state, table.name, read))
+            given = read
+            if table.keys is not None:
+                given = embedding._tally(state, table.name).typed(read.astype(np.uint64))
+                read = given if given.dtype.kind == "i" else read
+            weights = np.asarray(embedding.weights(state, table.name, given))
             is_bad = ~np.isfinite(weights).all(axis=1)
             found += [BadRow(table.name, row) for row in read[is_bad][:limit].tolist()]
     return sorted(found)[:limit]

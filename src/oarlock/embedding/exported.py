@@ -11,19 +11,24 @@ import numpy.typing as npt
 from numpy.typing import NDArray
 
 from oarlock._base.bags import Bags, starts_of
+from oarlock._base.keys import Kind, check_same_kind
 from oarlock._base.types import JsonObject
+from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import quantization_levels
+from oarlock.embedding._state import State
 from oarlock.embedding.kernels import Levels
 from oarlock.embedding.prepare import FeatureIds, bag_scales, check_feature_ids
 from oarlock.storage.exports import Rows
 
 
-def describe(feature: Feature) -> JsonObject:
+def describe(embedding: Embedding, state: State, feature: Feature) -> JsonObject:
     """Returns what an export stores of a feature. The keys are part of the export format."""
-    quantization = feature.table.quantization
+    table = feature.table
+    quantization = table.quantization
     return {
-        "table": feature.table.name,
+        "table": table.name,
+        "kind": None if table.keys is None else embedding._tally(state, table.name).kind,
         "quantization": None if quantization is None else vars(quantization),
         "combiner": feature.combiner,
         "max_sequence_length": int(feature.max_sequence_length),
@@ -31,10 +36,22 @@ def describe(feature: Feature) -> JsonObject:
     }
 
 
+def rows_of(embedding: Embedding, state: State, table: str) -> Rows:
+    """Copies a table for an export. All processes call this together."""
+    if embedding.tables[table].keys is None:
+        return Rows(np.asarray(embedding.weights(state, table)))
+    keys = np.sort(embedding.keys(state, table).view(np.uint64))
+    # Of so many numbers, at least one is no key, and reads the shared row.
+    unknown = np.setdiff1d(np.arange(len(keys) + 1, dtype=np.uint64), keys, assume_unique=True)[:1]
+    read = embedding._tally(state, table).typed(np.concatenate([keys, unknown]))
+    return Rows(embedding.weights(state, table, read), keys=keys)
+
+
 def dense_inputs(
     batch: Mapping[str, npt.ArrayLike | Bags],
     features: Mapping[str, Feature],
     tables: Mapping[str, Rows],
+    kinds: Mapping[str, Kind | None],
 ) -> tuple[dict[str, NDArray[np.float32]], dict[str, NDArray[np.int32]]]:
     """Looks features up in an export's tables.
 
@@ -42,6 +59,7 @@ def dense_inputs(
         batch: By feature name, the ids. They get the checks of `Embedding.prepare`.
         features: The features to look up, by name.
         tables: By table name, the stored rows.
+        kinds: By feature name, the kind of its table's keys, if that has any.
 
     Returns:
         By feature name, the vectors of every feature, and the lengths of those that are sequences.
@@ -50,6 +68,7 @@ def dense_inputs(
     sequence_lengths = {}
     for name, feature in features.items():
         ids = check_feature_ids(name, feature, batch[name])
+        check_same_kind(f"Feature {name!r}", feature.table.name, kinds[name], ids.kind)
         vectors[name] = _look_up(ids, tables[feature.table.name])
         if ids.sequence_lengths is not None:
             sequence_lengths[name] = ids.sequence_lengths
@@ -58,7 +77,9 @@ def dense_inputs(
 
 def _look_up(ids: FeatureIds, stored: Rows) -> NDArray[np.float32]:
     table = ids.feature.table
-    rows = stored.take(ids.values.astype(np.intp))
+    rows = stored.take(
+        ids.values.astype(np.intp) if table.keys is None else stored.ids_of(ids.values)
+    )
     levels = quantization_levels(table)
     if levels is not None:
         rows = _quantize(rows, levels)

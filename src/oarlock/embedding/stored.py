@@ -1,38 +1,38 @@
 """Relates a state's arrays to the names that a checkpoint gives them, table by table.
 
-A checkpoint holds each table whole and in id order, whatever the stacking and sharding were.
+A checkpoint holds each table whole and in id order, whatever the stacking and sharding were. A
+table with keys is in the order of its slots, which no sharding changes either.
 Unlike `Embedding.weights`, it leaves l2 decay pending, so that a resumed run keeps every bit.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
 from oarlock._base.types import HostArray, PyTree
-from oarlock.embedding import kernels
+from oarlock.embedding._building_keyed import stored_table
+from oarlock.embedding._describing import describe_storage, platform_of
+from oarlock.embedding._describing import stored_name as stored_name
 from oarlock.embedding._embedding import Embedding
-from oarlock.embedding._engine import Engine
-from oarlock.embedding._layout import packed_pitch
-from oarlock.embedding._row_io import rows_per_block, write_rows
+from oarlock.embedding._row_io import rows_per_block
+from oarlock.embedding._stack import Stack
 from oarlock.embedding._state import State
-from oarlock.embedding.kernels import row_access
+from oarlock.embedding.keyed import SHARED, KnownKeys, stored_shapes, unpacked
 from oarlock.embedding.planner import check_save_fits
+from oarlock.storage.checkpoints import Checkpoint
 from oarlock.storage.regions import Named, Region, Sharded
 
 #: The stored name of `State.step`.
 STEP = "embedding/step"
 _SEED = "embedding/seed"
-#: A restore moves this many blocks of rows to a device at a time.
-_RESTORED_BLOCKS = 8
-
-
-def stored_name(table: str, part: str) -> str:
-    """The name of a table's "weights", "stamps", "clock" or "slots/NAME" in a checkpoint."""
-    return f"table/{table}/{part}"
+#: All that can follow a table's name in the name of a stored array.
+_PARTS = re.compile(
+    "|".join([f"({SHARED})?(weights|stamps|slots/[^/]*)|clock|tally", *stored_shapes()])
+)
 
 
 def describe(
@@ -55,10 +55,10 @@ def describe(
     """
     # A state that is restored never passes through `init`, which would check this.
     embedding._check_fits()
-    storages = [_describe_storage(engine, replicated) for engine in embedding._engines]
+    storages = [describe_storage(engine, replicated) for engine in embedding._engines]
     if saved_dense_bytes is not None:
-        _check_room_to_save(jax.tree.leaves(storages), saved_dense_bytes, _platform(replicated))
-    clocks = [_describe_clock(engine, replicated) for engine in embedding._engines]
+        _check_room_to_save(jax.tree.leaves(storages), saved_dense_bytes, platform_of(replicated))
+    clocks = [_describe_clock(engine.stack, replicated) for engine in embedding._engines]
     # A fence is always zero, so it is not stored.
     fences = [_describe_small([], (), np.int32, replicated) for _ in storages]
     step = _describe_small([STEP], (), np.int32, replicated)
@@ -93,6 +93,66 @@ def decayed_weights(table: str, read: Callable[[str], HostArray | None]) -> Host
     return weights
 
 
+def parts_of(table: str, names: Collection[str]) -> list[str]:
+    """The parts that a table has among some stored names, such as "weights" and "slots/NAME"."""
+    prefix = stored_name(table, "")
+    parts = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return list(filter(_PARTS.fullmatch, parts))
+
+
+def has_keys(table: str, names: Collection[str]) -> bool:
+    """Whether a table among some stored names is one with keys."""
+    return stored_name(table, "tally") in names
+
+
+def by_key(table: str, arrays: Mapping[str, HostArray]) -> tuple[KnownKeys, dict[str, HostArray]]:
+    """Returns a stored table's keys for `Embedding.init`, and its arrays in their order.
+
+    The arrays have the names that those of a plain table have, and the shared row comes last.
+    """
+    parts = {part: arrays[stored_name(table, part)] for part in parts_of(table, arrays)}
+    known, rows = unpacked(table, parts)
+    return known, {stored_name(table, part): array for part, array in rows.items()}
+
+
+def capacities(embedding: Embedding | None) -> dict[str, int]:
+    """The rows of each table with keys. Its stored arrays show only how many buckets it has."""
+    tables = {} if embedding is None else embedding.tables
+    return {name: table.rows for name, table in tables.items() if table.keys is not None}
+
+
+def enlarged(
+    embedding: Embedding, checkpoint: Checkpoint, saved_capacities: Mapping[str, int]
+) -> dict[str, HostArray]:
+    """Reads the keyed tables that have more rows now, and returns their arrays for that capacity.
+
+    Raises:
+        ValueError: If a table has fewer rows now.
+    """
+    arrays: dict[str, HostArray] = {}
+    for engine in embedding._engines:
+        for table in engine.stack.tables:
+            saved_rows = saved_capacities.get(table.name, table.rows)
+            if table.keys is None or saved_rows == table.rows:
+                continue
+            if saved_rows > table.rows:
+                raise ValueError(
+                    f"Table {table.name!r} has {saved_rows:,} rows in {checkpoint.path}, but only "
+                    f"{table.rows:,} now. Undo the change, or start a new folder with a WarmStart "
+                    "from this one, which keeps the keys that were seen most."
+                )
+            names = {stored_name(table.name, p): p for p in parts_of(table.name, checkpoint.arrays)}
+            parts = {names[name]: array for name, array in checkpoint.read(names).items()}
+            arrays |= stored_table(engine.stack, table, *unpacked(table.name, parts))
+    return arrays
+
+
+def note_kinds(embedding: Embedding, state: State) -> None:
+    """Has `prepare` refuse text for a table whose restored keys are integers, and the reverse."""
+    for table in capacities(embedding):
+        embedding._tally(state, table)
+
+
 def _check_room_to_save(arrays: Sequence[Sharded], dense_bytes: int, platform: str) -> None:
     """Counts what this process holds on the host during a save, and refuses if it is too much."""
     state_bytes = dense_bytes
@@ -115,105 +175,9 @@ def _describe_small(
     return Sharded(shape, np.dtype(dtype), replicated, lambda _: regions)
 
 
-def _describe_clock(engine: Engine, replicated: NamedSharding) -> PyTree:
+def _describe_clock(stack: Stack, replicated: NamedSharding) -> PyTree:
     """Each table stores its stack's clock, since it may be stacked otherwise when restored."""
-    if not engine.stack.config.has_l2:
+    if not stack.config.has_l2:
         return None
-    names = [stored_name(table.name, "clock") for table in engine.stack.tables]
+    names = [stored_name(table.name, "clock") for table in stack.tables]
     return _describe_small(names, (2,), np.float32, replicated)
-
-
-def _describe_storage(engine: Engine, replicated: NamedSharding) -> kernels.Storage:
-    def describe_part(part: str, row_shape: tuple[int, ...] | None = None) -> PyTree:
-        return _StackArray(engine, replicated, part, row_shape).describe()
-
-    stack = engine.stack
-    slots = {
-        name: describe_part(f"slots/{name}", () if slot.per_row else None)
-        for name, slot in stack.slots.items()
-    }
-    stamps = describe_part("stamps", (2,)) if stack.config.has_l2 else None
-    return kernels.Storage(describe_part("weights"), slots, stamps)
-
-
-def _platform(sharding: NamedSharding) -> str:
-    return sharding.mesh.devices.flat[0].platform
-
-
-@dataclass(frozen=True)
-class _StackArray:
-    """One of a stack's arrays, each of whose shards holds parts of several tables."""
-
-    engine: Engine
-    replicated: NamedSharding
-    #: "weights", "stamps" or "slots/NAME".
-    part: str
-    #: The shape of what it holds for each row, or None if it holds a value for each weight.
-    row_shape: tuple[int, ...] | None
-
-    def describe(self) -> PyTree:
-        """Returns a `Sharded`, inside `PackedRows` if the platform packs this array."""
-        layout = self.engine.shard_layout
-        is_weights = self.part == "weights"
-        rows, *rest = self._shard_shape
-        sharded: PyTree = Sharded(
-            (layout.num_shards * rows, *rest),
-            self.engine.stack.config.stored_dtype if is_weights else np.dtype(np.float32),
-            self.replicated.update(spec=layout.spec),
-            self._regions,
-            # Padding with ones keeps an accumulator's unused columns finite.
-            padding=1.0 if self.part.startswith("slots/") else 0.0,
-            put=self._put,
-        )
-        return row_access.PackedRows(sharded, layout.width) if self._is_packed else sharded
-
-    @property
-    def _unpacked_shard_shape(self) -> tuple[int, ...]:
-        layout = self.engine.shard_layout
-        row_shape = (layout.width,) if self.row_shape is None else self.row_shape
-        return (layout.rows, *row_shape)
-
-    @property
-    def _is_packed(self) -> bool:
-        return row_access.is_packed(_platform(self.replicated), self._unpacked_shard_shape)
-
-    @property
-    def _shard_shape(self) -> tuple[int, ...]:
-        shape = self._unpacked_shard_shape
-        return row_access.packed_shape(shape) if self._is_packed else shape
-
-    def _regions(self, slices: tuple[slice, ...]) -> list[Region]:
-        """Lists what each table has in the shard that holds these slices of the array."""
-        stack = self.engine.stack
-        start = slices[0].start
-        shard = 0 if start is None else start // self._shard_shape[0]
-        dtype = stack.config.dtype if self.part == "weights" else np.dtype(np.float32)
-        row_shape = (stack.dim,) if self.row_shape is None else self.row_shape
-        pitch = packed_pitch(self.engine.shard_layout.width) if self._is_packed else None
-        regions = []
-        for table in stack.tables:
-            array = Named(stored_name(table.name, self.part), (table.rows, *row_shape), dtype)
-            first_row, ids, columns = self.engine.table_part(table, shard)
-            rows = slice(first_row, first_row + len(ids))
-            if self.row_shape is None:
-                region = Region(array, (ids, columns), (rows, slice(len(columns))), pitch=pitch)
-            else:
-                # If the columns are split, every shard has the same values for whole rows.
-                is_copy = columns.start > 0
-                region = Region(array, (ids, *array.whole[1:]), (rows,), is_copy)
-            regions.append(region)
-        return regions
-
-    def _put(self, values: HostArray, device: jax.Device) -> jax.Array:
-        """Moves a restored shard to its device, into memory that is allocated as `init` does.
-
-        On a CPU, that gives a resumed run its huge pages too.
-        """
-        stack = self.engine.stack
-        size = rows_per_block(stack.dim, _RESTORED_BLOCKS)
-        with jax.default_device(device):
-            array = kernels.fill(stack.config.backends, values.shape, np.zeros((), values.dtype))
-            for start in range(0, len(values), size):
-                array = write_rows(array, values[start : start + size], np.int32(start))
-                array.block_until_ready()
-        return jax.device_put(array, device)

@@ -7,8 +7,9 @@ import numpy as np
 
 from oarlock._base import batches
 from oarlock._base.checks import suggest
+from oarlock._base.keys import Kind
 from oarlock._base.types import HostArray, PyTree
-from oarlock.embedding import Feature, Quantization, Table
+from oarlock.embedding import Feature, Keys, Quantization, Table
 from oarlock.embedding.exported import dense_inputs
 from oarlock.runtime.batching import by_chunks
 from oarlock.storage.exports import Export, Rows
@@ -22,15 +23,20 @@ class CustomModel:
         self._tables: dict[str, Rows] = {}
         #: By feature, where in a batch its ids are.
         self._id_paths: dict[str, str] = {}
+        #: By feature, the kind of its table's keys, if that has any.
+        self._kinds: dict[str, Kind | None] = {}
         for name, stored in export.description["features"].items():
             settings = dict(stored)
             self._id_paths[name] = settings.pop("path")
             table_name = settings.pop("table")
-            self._tables[table_name] = export.table(table_name)
+            self._kinds[name] = settings.pop("kind", None)
+            if table_name not in self._tables:
+                self._tables[table_name] = export.table(table_name)
+            keys = None if self._tables[table_name].keys is None else Keys()
             rows, dim = self._tables[table_name].values.shape
             levels = settings.pop("quantization")
             quantization = None if levels is None else Quantization(**levels)
-            table = Table(table_name, rows, dim, quantization=quantization)
+            table = Table(table_name, rows, dim, quantization=quantization, keys=keys)
             self._features[name] = Feature(table, **settings)
         self._needed_paths = [*export.description["inputs"], *self._id_paths.values()]
         # Before format version 3, an exported function had to treat its rows independently.
@@ -71,7 +77,7 @@ class CustomModel:
 
     def _run(self, leaves: Mapping[str, PyTree], count: int) -> PyTree:
         ids = {name: leaves[path] for name, path in self._id_paths.items()}
-        groups = leaves, *dense_inputs(ids, self._features, self._tables)
+        groups = leaves, *dense_inputs(ids, self._features, self._tables, self._kinds)
         inputs = []
         for types, values in zip(self._input_types, groups, strict=True):
             inputs.append(

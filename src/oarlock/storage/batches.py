@@ -17,6 +17,7 @@ import numpy as np
 from oarlock._base import remote
 from oarlock._base.bags import Bags
 from oarlock._base.checks import check_format_version
+from oarlock._base.keys import FINGERPRINT
 from oarlock._base.trees import name_of
 from oarlock._base.types import HostArray, Json, PyTree
 
@@ -53,6 +54,9 @@ def encode_batch(batch: PyTree, *, exactly: bool = False) -> bytes:
             return None
         if isinstance(node, np.ndarray):
             key = f"array{len(arrays)}"
+            if node.dtype == FINGERPRINT:
+                arrays[key] = node
+                return {"fingerprints": key}
             # NumPy's format has no name for a type such as bfloat16.
             arrays[key] = node if node.dtype.isbuiltin == 1 else node.view(f"V{node.itemsize}")
             return {"array": [key, node.dtype.name]}
@@ -92,6 +96,8 @@ def decode_batch(data: bytes, source: object) -> PyTree:
         if kind == "array":
             key, dtype = contents
             return arrays[key].view(jnp.dtype(dtype))
+        if kind == "fingerprints":
+            return arrays[contents]
         if kind == "dict":
             return {key: build(child) for key, child in contents}
         children = [build(child) for child in contents]

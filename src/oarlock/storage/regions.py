@@ -38,7 +38,7 @@ class Region(NamedTuple):
 
     array: Named
     where: Index
-    local: Slices = ()
+    local: tuple[slice | int, ...] = ()
     #: Whether another shard holds the same values, though the sharding does not say so.
     is_copy: bool = False
     #: If given, `local` refers to the shard cut into rows of this length.
@@ -48,7 +48,7 @@ class Region(NamedTuple):
         """The region's elements in `shard`, without a copy and in the stored array's dtype."""
         rows = shard if self.pitch is None else shard.reshape(-1, self.pitch, copy=False)
         # The ellipsis keeps the result an array, and so a view, even where it has no axes.
-        return rows[(*self.local, ...)].view(self.array.dtype)  # type: ignore[arg-type]
+        return rows[(*self.local, ...)].view(self.array.dtype)
 
 
 def _device_put(values: HostArray, device: jax.Device) -> jax.Array:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from oarlock._base import batches, remote
 from oarlock._base.trees import by_name
@@ -63,7 +62,10 @@ def export(
         return model.predictions(function, _shaped_like(run.state.params, leaves), inputs)
 
     def write() -> None:
-        looked_up = exported.dense_inputs(lookups.example_ids, lookups.features, lookups.tables)
+        kinds = {name: stored["kind"] for name, stored in lookups.descriptions.items()}
+        looked_up = exported.dense_inputs(
+            lookups.example_ids, lookups.features, lookups.tables, kinds
+        )
         parts = jax.eval_shape(lambda x: x, (named_values, *looked_up))
         try:
             program = exports.lowered(dense_part, params, parts)
@@ -102,9 +104,10 @@ def _lookups_of(run: Run, example: PyTree, int8: bool) -> _Lookups:
             )
         lookups.features[name] = feature
         lookups.example_ids[name] = ids
-        lookups.descriptions[name] = exported.describe(feature) | {"path": paths[name]}
+        description = exported.describe(embedding, run.state.tables, feature)
+        lookups.descriptions[name] = description | {"path": paths[name]}
     for table in sorted({feature.table.name for feature in lookups.features.values()}):
-        rows = exports.Rows(np.asarray(embedding.weights(run.state.tables, table)))
+        rows = exported.rows_of(embedding, run.state.tables, table)
         lookups.tables[table] = rows.as_int8() if int8 else rows
     return lookups
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from oarlock._base.batches import IDS, checked, take
 from oarlock._base.types import PyTree
 from oarlock.embedding import Bags, Embedding
-from oarlock.embedding.structure import by_feature, like_features
+from oarlock.embedding.structure import by_feature, like_features, prepare_padded
 from oarlock.runtime.messages import gather, gather_bytes
 from oarlock.runtime.placing import from_local, local_positions
 from oarlock.runtime.prefetching import Prefetcher
@@ -107,7 +107,8 @@ class Feeder:
             batch = take(batch, wanted % max(host.rows, 1))
         values, ids = split_ids(batch, self.embedding)
         if self.embedding is not None:
-            ids = self.embedding.prepare(_within_id_limits(self.embedding, ids, is_real))
+            ids = _within_id_limits(self.embedding, ids, is_real)
+            ids = prepare_padded(self.embedding, ids, is_real)
         by_device = NamedSharding(self.mesh, P(self.mesh.axis_names))
         values, placed_mask = from_local((values, is_real), by_device)
         return DeviceBatch(values, ids, placed_mask, real_rows, host.batch if host.rows else None)

@@ -27,6 +27,7 @@ from oarlock.training._diagnosis import Diagnosis
 from oarlock.training._early_stopping import EarlyStopping, has_run_out, judge
 from oarlock.training._feed import DeviceBatch
 from oarlock.training._hooks import AnyTrainer, Hook
+from oarlock.training._key_traffic import KeyTraffic
 from oarlock.training._run import Run
 from oarlock.training._saving import Checkpoints, Saver
 from oarlock.training._stepping import Stepper
@@ -92,6 +93,7 @@ class Loop:
         self._progress = parts.run.progress
         self._stepper = Stepper(parts.run, parts.steps_per_loop.steps, parts.tracing, call.hooks)
         self._saver = None if parts.checkpoints is None else Saver(parts.checkpoints, call.hooks)
+        self._key_traffic = KeyTraffic(parts.run)
         self._signals: list[int] = []
         self._is_asked_to_stop = False
         self._agreed = _Decisions()
@@ -183,7 +185,8 @@ class Loop:
             with jax.profiler.StepTraceAnnotation("train", step_num=progress.step + 1):
                 reports.append(self._take_steps(batches, count))
         position = {"split": "train", "step": progress.step, "epoch": progress.epoch + 1}
-        return position | _summary(reports, time.monotonic() - started_at)
+        summary = _summary(reports, time.monotonic() - started_at)
+        return position | summary | self._key_traffic.figures()
 
     def _take_steps(self, batches: Prefetcher[DeviceBatch], count: int) -> StepReport:
         report, failed_batch = self._stepper.take_steps(batches, count)

@@ -12,6 +12,7 @@ import jax
 
 from oarlock._base.checks import difference
 from oarlock._base.types import JsonObject
+from oarlock.embedding import stored
 from oarlock.storage.checkpoints import Checkpoint, Writer, restore
 from oarlock.training import _optimizers
 from oarlock.training._hooks import Hook
@@ -55,6 +56,7 @@ class Checkpoints:
 
     def restore(self, which: int | Literal["latest", "best"]) -> None:
         """Replace the run's state and progress with a checkpoint's."""
+        embedding = self.run.feeder.embedding
 
         def read(checkpoint: Checkpoint) -> tuple[Iterator[jax.Array], JsonObject]:
             change = difference(checkpoint.notes["config"], self._config)
@@ -63,7 +65,11 @@ class Checkpoints:
                     f"{checkpoint.path} was trained with {change}. "
                     "Undo that, or start a new folder."
                 )
-            return restore(self.run.layout.leaves, checkpoint), checkpoint.notes
+            replaced = {}
+            if embedding is not None:
+                capacities = checkpoint.notes.get("capacities", {})
+                replaced = stored.enlarged(embedding, checkpoint, capacities)
+            return restore(self.run.layout.leaves, checkpoint, replaced), checkpoint.notes
 
         arrays, notes = self.folder.checkpoints.load(which, read, warnings.warn)
         # The old state goes first, so that the devices need no room for two.
@@ -72,6 +78,8 @@ class Checkpoints:
         self.run.progress = Progress(**notes["progress"])
         self.committed = dataclasses.replace(self.run.progress)
         self._stored_optimizers = notes.get("optimizers")
+        if embedding is not None:
+            stored.note_kinds(embedding, self.run.state.tables)
 
     def check_same_optimizers(self) -> None:
         """Refuse to train a restored run on with another optimizer, rate or schedule."""
@@ -90,6 +98,7 @@ class Checkpoints:
             "progress": dataclasses.asdict(self.run.progress),
             "config": self._config,
             "optimizers": self._describe_optimizers(),
+            "capacities": stored.capacities(self.run.feeder.embedding),
         }
 
 

@@ -20,7 +20,7 @@ from oarlock._base import remote
 from oarlock._base.checks import matching, suggest
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, PyTree
-from oarlock.embedding import Embedding, stored
+from oarlock.embedding import Embedding, Table, stored
 from oarlock.optim import Optimizer
 from oarlock.runtime.placing import to_host
 from oarlock.storage.checkpoints import Checkpoint, series_in
@@ -48,7 +48,7 @@ class WarmStart:
         vocabularies: By name, the (old, new) values that the first rows stand for. A value keeps
             its row's contents, a new one starts afresh, and rows after the values, such as those
             for unknown ones, move up or down with the end of the list. Without one, a table may
-            have grown at its end.
+            have grown at its end. A table with keys needs none, and may have any capacity.
         with_optimizer_state: Also take their slots and moments, and the optimizers' step counts,
             so that schedules go on from where they were.
 
@@ -122,8 +122,13 @@ class _Loader:
         """The embedding's state."""
         weights = {}
         slots = {}
-        for table in embedding.tables:
+        keys = {}
+        for table, spec in embedding.tables.items():
             if f"table/{table}" in self._chosen:
+                self._check_same_keys(spec)
+                if spec.keys is not None:
+                    keys[table], by_key = stored.by_key(table, self._loaded)
+                    self._loaded |= by_key
                 weights[table] = stored.decayed_weights(table, self._loaded.get)
                 prefix = stored.stored_name(table, "slots/")
                 slots[table] = _under(prefix, self._loaded) if self._takes_slots() else {}
@@ -139,7 +144,19 @@ class _Loader:
             # The devices need no room for two states.
             del fresh
         step = int(self._loaded.get(stored.STEP, 0)) if self._takes_slots() else 0
-        return embedding.init(key, weights=weights, slots=slots, step=step)
+        return embedding.init(key, weights=weights, slots=slots, step=step, keys=keys)
+
+    def _check_same_keys(self, table: Table) -> None:
+        """Row numbers cannot stand for keys, nor keys for row numbers."""
+        had_keys = stored.has_keys(table.name, self._loaded)
+        if had_keys != (table.keys is not None):
+            then, now = ("keys", "row numbers") if had_keys else ("row numbers", "keys")
+            raise ValueError(
+                f"Table {table.name!r} has {then} in the warm start's source, but {now} here. "
+                "Narrow the pattern."
+            )
+        if had_keys and f"table/{table.name}" in self._start.vocabularies:
+            raise ValueError(f"Table {table.name!r} has keys, so it needs no vocabularies.")
 
     def _takes_slots(self) -> bool:
         """A checkpoint's slots are read in any case, since pending decay depends on them."""
@@ -183,9 +200,8 @@ class _Loader:
             if not is_table:
                 sources[name] = old
                 continue
-            for part in _under(f"{old}/", checkpoint.arrays):
-                if re.fullmatch("weights|stamps|clock|slots/[^/]*", part):
-                    sources[f"{name}/{part}"] = f"{old}/{part}"
+            for part in stored.parts_of(old.removeprefix("table/"), checkpoint.arrays):
+                sources[f"{name}/{part}"] = f"{old}/{part}"
         arrays = checkpoint.read(set(sources.values()))
         # Pending decay is applied in place, so two tables must not share their source's array.
         is_shared = len(arrays) < len(sources)

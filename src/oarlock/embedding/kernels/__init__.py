@@ -7,10 +7,18 @@ A back end is a folder with a class that follows `base.TableKernels`, and an ent
 - `cuda` has kernels for NVIDIA GPUs. `common` has what it shares with `cpu`.
 
 The engines call `lookup`, `update` and `fill`, which leave the choice of a back end until the
-program is lowered. The other functions here have only an XLA form.
+program is lowered. So do `find_keys`, `admit_keys` and `write_rows`, for keyed tables, which have a
+C++ form and an XLA one. The other functions here have only an XLA form.
 """
 
-from oarlock.embedding.kernels._dispatch import fill, lookup, update
+from oarlock.embedding.kernels._dispatch import (
+    admit_keys,
+    fill,
+    find_keys,
+    lookup,
+    update,
+    write_rows,
+)
 from oarlock.embedding.kernels._registry import describe, has_native_update, select
 from oarlock.embedding.kernels.base import (
     Context,
@@ -20,9 +28,11 @@ from oarlock.embedding.kernels.base import (
     StackConfig,
     Storage,
     TableKernels,
+    context_without_table,
 )
 from oarlock.embedding.kernels.xla import (
     current_weights,
+    distinct_keys,
     gather_rows,
     squared_gradient_norm,
     touched_rows,
@@ -36,9 +46,13 @@ __all__ = [
     "StackConfig",
     "Storage",
     "TableKernels",
+    "admit_keys",
+    "context_without_table",
     "current_weights",
     "describe",
+    "distinct_keys",
     "fill",
+    "find_keys",
     "gather_rows",
     "has_native_update",
     "lookup",
@@ -46,4 +60,5 @@ __all__ = [
     "squared_gradient_norm",
     "touched_rows",
     "update",
+    "write_rows",
 ]

@@ -7,7 +7,8 @@ them to `by_platform`. Which of them runs is decided when the program is lowered
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax import Array
 from oarlock._base.table_call import TableCall
 from oarlock._compat.dispatch import by_platform
 from oarlock.embedding._layout import USUAL_FILL
-from oarlock.embedding.kernels import xla
+from oarlock.embedding.kernels import cpu, xla
 from oarlock.embedding.kernels._registry import FALLBACK
 from oarlock.embedding.kernels.base import (
     Context,
@@ -26,6 +27,10 @@ from oarlock.embedding.kernels.base import (
     Storage,
     TableKernels,
 )
+from oarlock.embedding.kernels.cpu import library
+from oarlock.embedding.kernels.keys import Admissions, KeyMap, Slots
+
+_Form = TypeVar("_Form", bound=Callable[..., object])
 
 
 def lookup(
@@ -98,12 +103,63 @@ def update(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def fill(backends: tuple[TableKernels, ...], shape: tuple[int, ...], value: Array) -> Array:
-    """Allocates an array for a `Storage`, filled with a float32 scalar or a uint16 zero."""
+    """Allocates an array for a `Storage`, filled with a float32 scalar or an unsigned zero."""
     native = {
         platform: functools.partial(backend.fill, shape)
         for platform, backend in _first_for_each_platform(backends).items()
     }
     return by_platform(value, native=native, portable=functools.partial(FALLBACK.fill, shape))
+
+
+def find_keys(
+    backends: tuple[TableKernels, ...], resident: Slots, directory: Array, batch: Array
+) -> Array:
+    """Returns each key's row, or its table's shared row, or -1 if it is not of this device."""
+    # The tracer knows a kernel's tables as the operands before its fence.
+    arguments = (resident, jnp.int32(0), directory, batch)
+    native = _on_cpu(backends, cpu.find_keys)
+    return by_platform(*arguments, native=native, portable=xla.find_keys)
+
+
+def admit_keys(
+    backends: tuple[TableKernels, ...],
+    key_map: KeyMap,
+    context: Context,
+    directory: Array,
+    batch: Array,
+    found: Array,
+) -> Admissions:
+    """Applies a step's sightings to the map, in place and after `context.fence`.
+
+    `found` is the result of `find_keys` for the same map and batch.
+    """
+    arguments = (key_map, context.fence, context.step, directory, batch, found)
+    native = _on_cpu(backends, cpu.admit_keys)
+    return by_platform(*arguments, native=native, portable=xla.admit_keys)
+
+
+def write_rows(
+    backends: tuple[TableKernels, ...], storage: Storage, fence: Array, rows: Array, values: Storage
+) -> Storage:
+    """Writes some rows of each of a stack's arrays, in place and after `fence`.
+
+    The rows are distinct and rising, and -1 may follow them. An array of `values` that has one row
+    gives it to all.
+    """
+
+    def written(storage: Storage, fence: Array, rows: Array, values: Storage) -> list[Array]:
+        return [array for array in jax.tree.leaves(values) if array.dtype == jnp.float32]
+
+    supporting = [backend for backend in backends if backend.supports_storage(storage)]
+    native = _on_cpu(supporting, cpu.write_rows)
+    arguments = (storage, fence, rows, values)
+    return by_platform(*arguments, native=native, portable=xla.write_rows, written=written)
+
+
+def _on_cpu(backends: Iterable[TableKernels], form: _Form) -> dict[str, _Form]:
+    """The native forms of a kernel that only the C++ back end has."""
+    is_wanted = any(isinstance(backend, cpu.CpuKernels) for backend in backends)
+    return {"cpu": form} if is_wanted and library.load().has_keys else {}
 
 
 def _first_for_each_platform(backends: Iterable[TableKernels]) -> dict[str, TableKernels]:

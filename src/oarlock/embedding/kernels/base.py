@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -44,6 +45,11 @@ class Context(NamedTuple):
     step: Array
     #: A uint32 that seeds the stochastic rounding of 16-bit rows.
     seed: Array
+
+
+def context_without_table() -> Context:
+    """A context for work that reads and writes no table, and so has nothing to order or decay."""
+    return Context(jnp.int32(0), None, jnp.int32(0), jnp.uint32(0))
 
 
 class Entries(NamedTuple):

@@ -16,6 +16,8 @@ from oarlock.optim.tables import is_elementwise
 
 #: The float32 values in which a row with l2 records how far it has decayed.
 STAMP_VALUES = 2
+#: The map of a keyed table takes 26 bytes for each row, which is about so many float32 values.
+_KEY_MAP_VALUES = 7
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class TableTraits:
     weight_bytes: int = 4
     #: The optimizer's float32 slots with a value for each weight.
     full_slots: int = 0
-    #: The float32 values that are kept for each row: per-row slots, and the stamps of l2.
+    #: The float32 values that are kept for each row: per-row slots, stamps, and any key map.
     per_row_values: int = 0
     is_trained: bool = True
     #: With l2, a lookup reads the slots and stamps too.
@@ -101,8 +103,9 @@ def loads(features: Mapping[str, Feature], traffic: Traffic, native: bool) -> li
         for table in stack.tables:
             demand = _total(demands[table.name])
             popularity = _popularity(table, traffic)
+            sharding = "rows" if stack.is_keyed else table.sharding
             workloads.append(
-                TableWorkload(table.name, table.rows, traits, demand, popularity, table.sharding)
+                TableWorkload(table.name, table.rows, traits, demand, popularity, sharding)
             )
     return sorted(workloads, key=lambda workload: workload.name)
 
@@ -146,16 +149,22 @@ def _total(demands: Sequence[Demand]) -> Demand:
 def _traits(stack: Stack, index: int, native: bool) -> TableTraits:
     config = stack.config
     weight_bytes = config.dtype.itemsize
+    key_values = _KEY_MAP_VALUES if stack.is_keyed else 0
     if config.optimizer is None:
         return TableTraits(
-            stack.dim, weight_bytes, is_trained=False, is_native=native, stack_index=index
+            stack.dim,
+            weight_bytes,
+            per_row_values=key_values,
+            is_trained=False,
+            is_native=native,
+            stack_index=index,
         )
     per_row_slots = len([slot for slot in stack.slots.values() if slot.per_row])
     return TableTraits(
         stack.dim,
         weight_bytes,
         full_slots=len(stack.slots) - per_row_slots,
-        per_row_values=per_row_slots + (STAMP_VALUES if config.has_l2 else 0),
+        per_row_values=per_row_slots + (STAMP_VALUES if config.has_l2 else 0) + key_values,
         has_l2=config.has_l2,
         updates_idle_rows=config.updates_idle_rows,
         is_native=native and kernels.has_native_update("cpu", config.optimizer),

@@ -14,6 +14,7 @@ from oarlock.embedding.kernels import Entries
 from oarlock.embedding.prepare._buffer import join
 from oarlock.embedding.prepare._features import FeatureIds
 from oarlock.embedding.prepare._ids import FeatureShape, Ids
+from oarlock.embedding.prepare._packing import KeyedEntries
 from oarlock.embedding.prepare._processes import agree_on_shapes
 from oarlock.runtime.placing import from_local
 
@@ -87,7 +88,7 @@ def prepare_batch(
     shapes = tuple(tuple(_global_shape(ids, processes) for ids in group) for group in by_stack)
 
     if mesh is None or mesh.num_devices == 1:
-        return place_joined(JoinedBatch(*join((packed, lengths, counts)), shapes), mesh, layout)
+        return _place_on_one_device((packed, lengths, counts), shapes, mesh, layout)
     # Sequence lengths divide between devices as their bags do, unless `output_shape` has regrouped
     # the bags.
     lengths_divide = processes > 1 or all(len(x) % mesh.num_devices == 0 for x in lengths.values())
@@ -106,6 +107,23 @@ def place_joined(batch: JoinedBatch, mesh: TableMesh | None, layout: str) -> Ids
     packed, lengths, counts = batch.spans
     buffer = from_local(batch.buffer, None if mesh is None else mesh.replicated)
     return Ids(packed, lengths, counts, buffer, batch.features, layout)
+
+
+def _place_on_one_device(
+    arrays: PyTree,
+    shapes: tuple[tuple[FeatureShape, ...], ...],
+    mesh: TableMesh | None,
+    layout: str,
+) -> Ids:
+    """Keys stay out of the buffer, as copying them in and out costs more than a transfer does."""
+    packed, lengths, counts = arrays
+    keys = {index: x.keys for index, x in enumerate(packed) if isinstance(x, KeyedEntries)}
+    others = [x._replace(keys=None) if index in keys else x for index, x in enumerate(packed)]
+    ids = place_joined(JoinedBatch(*join((others, lengths, counts)), shapes), mesh, layout)
+    for index, array in keys.items():
+        placed = from_local(array, None if mesh is None else mesh.replicated)
+        ids.packed[index] = ids.packed[index]._replace(keys=placed)
+    return ids
 
 
 def group_by_stack(packers: Sequence[Packer], features: Sequence[_Item]) -> list[list[_Item]]:

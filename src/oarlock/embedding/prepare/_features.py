@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from oarlock._base.bags import Bags, starts_of
 from oarlock._base.checks import check_divides
-from oarlock._base.id_checks import checked_bags, integers, invalid_ids
+from oarlock._base.id_checks import checked_bags, integers, integers_or_text, invalid_ids
+from oarlock._base.keys import Kind, key_bits, kind_of
 from oarlock._base.types import HostArray
 from oarlock.embedding._specs import MAX_IDS, Feature
 
@@ -27,7 +28,8 @@ class FeatureIds(NamedTuple):
     feature: Feature
     #: The shape of the vectors, without `dim`.
     shape: tuple[int, ...]
-    #: The ids of all bags in a row, in any integer type. Each is a row of the table.
+    #: The ids of all bags in a row, in any integer type. Each is a row of the table or, if
+    #: that has keys, the uint64 bits of a key.
     values: HostArray
     #: Which of `values` only stand in for an invalid id or a sequence's padding. None means none.
     is_skipped: NDArray[np.bool_] | None = None
@@ -39,22 +41,33 @@ class FeatureIds(NamedTuple):
     sequence_lengths: NDArray[np.int32] | None = None
     invalid_count: int = 0
     truncated_count: int = 0
+    #: For keys, their kind, or None if there are none.
+    kind: Kind | None = None
+    #: For keys, how many of the first `values` count as seen. None means all.
+    sightings: int | None = None
 
 
 def check_feature_ids(name: str, feature: Feature, given: GivenIds) -> FeatureIds:
     """Checks the ids that a user gave for a feature, in their own integer type.
 
     Raises:
-        TypeError: If they are not integers.
+        TypeError: If they are not integers, or for a table with keys not all integers or all text.
         ValueError: If they break a limit of the feature or its table, or bags are malformed.
     """
     what = f"Feature {name!r}"
+    has_keys = feature.table.keys is not None
     if isinstance(given, Bags):
-        bags = checked_bags(what, given)
+        bags = checked_bags(what, given, takes_text=has_keys)
         return _from_bags(what, _checked_against_table(what, name, feature, bags.values), bags)
-    array = integers(f"{what}: ids", given)
+    array = (integers_or_text if has_keys else integers)(f"{what}: ids", given)
     ids = _checked_against_table(what, name, feature, array)
     return ids._replace(shape=shape_of_array(what, feature, array.shape))
+
+
+def with_real_rows(ids: FeatureIds, real_rows: int, rows: int) -> FeatureIds:
+    """Has only the keys of the first of a batch's `rows` count as seen. The others pad it."""
+    bags = math.prod(ids.shape) * real_rows // rows
+    return ids._replace(sightings=bags if ids.lengths is None else int(ids.lengths[:bags].sum()))
 
 
 def shape_of_array(what: str, feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -123,6 +136,8 @@ def _checked_against_table(what: str, name: str, feature: Feature, array: HostAr
     """Makes a bag of each id, and refuses or skips those that lie outside the table."""
     table = feature.table
     values = array.ravel()
+    if table.keys is not None:
+        return FeatureIds(name, feature, array.shape, key_bits(what, values), kind=kind_of(values))
     is_invalid = invalid_ids(what, values, f"table {table.name!r}", table.rows, feature.on_invalid)
     if is_invalid is None:
         return FeatureIds(name, feature, array.shape, values)
@@ -150,7 +165,7 @@ def _as_sequences(ids: FeatureIds, bags: Bags, length: int) -> FeatureIds:
     lengths = bags.lengths.ravel()
     has_id = np.arange(length) < lengths[:, None]
     kept = (starts_of(lengths)[:, None] + np.arange(length))[has_id]
-    values = np.zeros(has_id.shape, np.int32)
+    values = np.zeros(has_id.shape, np.int32 if ids.feature.table.keys is None else np.uint64)
     values[has_id] = ids.values[kept]
     is_skipped = ~has_id
     if ids.is_skipped is not None:

@@ -28,7 +28,7 @@ class Ids:
     are for the engines, and may change between releases.
 
     A batch that the host has sent to one device has a single array, `buffer`. The three members
-    before it then have a `Span` in the place of each of their arrays.
+    before it then have a `Span` in the place of each of their arrays, but for any keys.
     """
 
     #: For each stack, the ids as its engine packed them, or None if the batch has none for it.

@@ -34,7 +34,7 @@ from oarlock.embedding.sharded._exchange import EXCHANGES, Request, RowGradients
 from oarlock.embedding.sharded._placement import Placement
 from oarlock.embedding.sharded._routing import RoutedEntries
 from oarlock.embedding.sharded._shard_io import ShardIO
-from oarlock.optim import SGD
+from oarlock.embedding.sharded._share import DeviceShare, without_device_axis
 from oarlock.optim.tables import for_column_shards
 
 #: The arrays of a `GradientBatch`, which are traced while its segments are static.
@@ -55,11 +55,7 @@ class ShardedEngine:
         self._exchange = EXCHANGES[self._placement.strategy](self._placement, stack.dim)
         self._io = ShardIO(stack, self._placement)
         self._shard_config = _shard_config(stack, self._placement)
-        # This is the config of a device's small table. One step of its optimizer on a table of
-        # zeros leaves minus the sum of each row's gradients, so the update kernel can add them up.
-        self._local_config = StackConfig(
-            np.dtype(np.float32), SGD(1.0), None, stack.config.backends
-        )
+        self._share = DeviceShare(stack, mesh)
 
     @property
     def shard_layout(self) -> ShardLayout:
@@ -144,22 +140,11 @@ class ShardedEngine:
         def on_device(
             storage: Storage, context: Context, packed: RoutedEntries
         ) -> tuple[list[Array], Array]:
-            routed = _without_device_axis(packed)
+            routed = without_device_axis(packed)
             request = self._request(segments, routed)
             read = functools.partial(self._read_shard, storage, context)
             fetched, fence = self._exchange.fetch(request, read, context.fence)
-            pooled, _ = kernels.lookup(
-                self._local_config,
-                self._local_segments(segments, len(request.rows)),
-                Storage(fetched, {}, None),
-                context._replace(clock=None),
-                routed.entries,
-            )
-            vectors = [
-                array.reshape(shape[0] // self._mesh.num_devices, *shape[1:], self.stack.dim)
-                for array, shape in zip(pooled, shapes, strict=True)
-            ]
-            return vectors, fence
+            return self._share.pool(segments, shapes, fetched, context, routed.entries), fence
 
         batch = self._mesh.batch_sharding.spec
         in_specs = (self._placement.spec, P(), batch)
@@ -209,15 +194,10 @@ class ShardedEngine:
             return total + kernels.squared_gradient_norm(*batch, self._placement.rows)
 
         def on_device(batches: list[_BatchArrays]) -> Array:
-            # No table is read or written, so there is nothing for the context to order or decay.
-            context = Context(jnp.int32(0), None, jnp.int32(0), jnp.uint32(0))
-            parts = self._sum_on_device(segments, batches, context)
+            parts = self._sum_on_device(segments, batches, kernels.context_without_table())
             total = self._exchange.deliver(parts, add_squares, jnp.zeros((), jnp.float32))
-            # Only the first copy of each shard counts, so that all devices get the same bits.
             is_replicated = self._placement.strategy == "replicated"
-            for axis in mesh.all_axes if is_replicated else mesh.copy_axes:
-                total = jnp.where(lax.axis_index(axis) == 0, total, 0)
-            return lax.psum(total, mesh.all_axes)
+            return mesh.sum_once(total, mesh.all_axes if is_replicated else mesh.copy_axes)
 
         return mesh.on_each_device(on_device, (mesh.batch_sharding.spec,), P(), batches)
 
@@ -228,26 +208,16 @@ class ShardedEngine:
         context: Context,
     ) -> list[RowGradients]:
         """Sums this device's gradients of each micro-batch into one for each distinct row."""
-        dim = self.stack.dim
         parts = []
         for batch_segments, (packed, grads) in zip(segments, batches, strict=True):
-            routed = _without_device_axis(packed)
+            routed = without_device_axis(packed)
             request = self._request(batch_segments, routed)
             size = len(request.rows)
-            local_segments = self._local_segments(batch_segments, size)
-            grads = [grad.reshape(-1, dim) for grad in grads]
-            negated = kernels.update(
-                self._local_config,
-                local_segments,
-                Storage(jnp.zeros((size, dim), jnp.float32), {}, None),
-                context._replace(clock=None),
-                routed.entries,
-                grads,
-            ).weights
-            assert isinstance(negated, Array)
+            sums = self._share.sum_gradients(batch_segments, size, context, routed.entries, grads)
             # A row that only a skipped feature reads must not take a step.
+            local_segments = self._share.segments(batch_segments, size)
             has_gradient = kernels.touched_rows(local_segments, routed.entries, size)
-            parts.append(RowGradients(request, jnp.where(has_gradient, request.rows, -1), -negated))
+            parts.append(RowGradients(request, jnp.where(has_gradient, request.rows, -1), sums))
         return parts
 
     def _request(self, segments: Sequence[Segment], routed: RoutedEntries) -> Request:
@@ -271,14 +241,6 @@ class ShardedEngine:
         capacity = exchange_capacity(expected_rows, size)
         return Request(rows, shard_offsets, capacity)
 
-    def _local_segments(self, segments: Sequence[Segment], size: int) -> tuple[Segment, ...]:
-        """Returns one device's share of the segments, which read its small table of `size` rows."""
-        devices = self._mesh.num_devices
-        return tuple(
-            Segment(segment.first_bag // devices, segment.bags // devices, first_row=0, rows=size)
-            for segment in segments
-        )
-
     def _read_shard(self, storage: Storage, context: Context, rows: Array) -> tuple[Array, Array]:
         """Looks up rows of this device's shard, given in any shape, without pooling them."""
         segments = (Segment(0, rows.size, 0, self._placement.rows),)
@@ -291,11 +253,6 @@ class ShardedEngine:
         segments = (Segment(0, rows.size, 0, self._placement.rows),)
         grads = grads.reshape(rows.size, -1)
         return GradientBatch(segments, Entries(rows.ravel()), [grads])
-
-
-def _without_device_axis(packed: RoutedEntries) -> RoutedEntries:
-    """Drops the first axis, which inside `shard_map` has just this device's share."""
-    return jax.tree.map(lambda array: array[0], packed)
 
 
 def _shard_config(stack: Stack, placement: Placement) -> StackConfig:

@@ -28,13 +28,16 @@ class Request(NamedTuple):
     shard_offsets: Array
     #: The most rows to send to one shard in a round.
     capacity: int
+    #: For a keyed stack, the key batch that is sent in place of `rows`. Those are then the keys'
+    #: buckets, and may repeat.
+    keys: Array | None = None
 
 
 class RowGradients(NamedTuple):
     """One device's gradients for the rows of a request."""
 
     request: Request
-    #: The request's rows, with -1 for those that get no gradient.
+    #: The request's rows or keys, with -1 for those that get no gradient.
     rows: Array
     #: float32 [size, dim]: the sum of each row's gradients on this device.
     grads: Array
@@ -119,15 +122,16 @@ class ColumnExchange:
 class RowExchange:
     """Each row is on one shard. Rows travel in rounds of a fixed size, usually just one."""
 
-    def __init__(self, placement: Placement, dim: int) -> None:
-        self._mesh = placement.mesh
+    def __init__(self, mesh: TableMesh, dim: int) -> None:
+        self._mesh = mesh
         self._dim = dim
 
     def fetch(self, request: Request, read: Read, fence: Array) -> tuple[Array, Array]:
         def one_round(carry: tuple[Array, Array], sent: list[Array]) -> tuple[Array, Array]:
             fetched, fence = carry
             (positions,) = sent
-            rows = request.rows.at[positions].get(mode="fill", fill_value=-1)
+            asked = request.rows if request.keys is None else request.keys
+            rows = asked.at[positions].get(mode="fill", fill_value=-1)
             vectors, new_fence = read(_all_to_all(rows, self._mesh))
             vectors = _all_to_all(vectors, self._mesh)
             return fetched.at[positions].set(vectors, mode="drop"), fence | new_fence
@@ -177,6 +181,9 @@ class RowExchange:
             next_cursors = []
             for window, cursors in zip(windows, progress.cursors, strict=True):
                 is_sent = window.rows[:, :-1] < limits[:, None]
+                # A bucket that alone fills the window goes in several rounds, or it never would.
+                is_filled = (window.rows[:, 0] == window.rows[:, -1]) & (limits < _NOWHERE)
+                is_sent |= (is_filled & (window.rows[:, 0] == limits))[:, None]
                 sent.append(jnp.where(is_sent, window.positions[:, :-1], _NOWHERE))
                 next_cursors.append(cursors + is_sent.sum(1, jnp.int32))
             has_more = (limits < _NOWHERE).any()
@@ -192,7 +199,7 @@ class RowExchange:
 EXCHANGES: dict[str, Callable[[Placement, int], Exchange]] = {
     "replicated": ReplicatedExchange,
     "columns": ColumnExchange,
-    "rows": RowExchange,
+    "rows": lambda placement, dim: RowExchange(placement.mesh, dim),
 }
 
 

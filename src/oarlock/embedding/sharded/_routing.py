@@ -157,6 +157,7 @@ def _split_feature(ids: FeatureIds, devices: int) -> list[FeatureIds]:
                 is_skipped=None if ids.is_skipped is None else ids.is_skipped[entries],
                 weights=None if ids.weights is None else ids.weights[entries],
                 lengths=None if ids.lengths is None else ids.lengths[bags],
+                sightings=None if ids.sightings is None else max(0, ids.sightings - entries.start),
             )
         )
     return shares

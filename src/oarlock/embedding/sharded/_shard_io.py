@@ -67,23 +67,16 @@ class ShardIO:
         *,
         slots: bool,
     ) -> PyTree:
-        """Copies rows into NumPy arrays, a block at a time, as they may not fit on one device."""
-        count = table.rows if ids is None else len(ids)
-        # Blocks are padded to a power of two, so that few shapes are compiled.
-        size = min(_row_io.rows_per_block(table.dim), 1 << max(count - 1, 1).bit_length())
+        """Copies rows into NumPy arrays, as they may not fit on one device."""
         location = self._placement.locations[table.name]
-        result = None
-        # Even without ids one block is read, which gives the result its structure and types.
-        for start in range(0, max(count, 1), size):
-            stop = min(start + size, count)
-            block_ids = np.arange(start, stop, dtype=np.int32) if ids is None else ids[start:stop]
-            padded_ids = np.pad(block_ids, (0, size - len(block_ids)))
-            block = self._read(slots, storage, clock, location, padded_ids)
-            if result is None:
-                result = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), block)
-            for whole, values in zip(jax.tree.leaves(result), jax.tree.leaves(block), strict=True):
-                whole[start:stop] = np.asarray(values)[: len(block_ids)]
-        return result
+
+        def read_block(positions: NDArray[np.int32]) -> PyTree:
+            block_ids = ids[positions] if ids is not None and len(ids) else positions
+            return self._read(slots, storage, clock, location, block_ids)
+
+        return _row_io.read_in_blocks(
+            read_block, table.rows if ids is None else len(ids), table.dim
+        )
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
     def _initialize(

@@ -7,7 +7,7 @@ lists them with their checksums. docs/checkpoints.md describes the format.
 from oarlock.storage.checkpoints._format import Checkpoint, DamagedError
 from oarlock.storage.checkpoints._object_store import series_in
 from oarlock.storage.checkpoints._series import Series
-from oarlock.storage.checkpoints._shards import restore
+from oarlock.storage.checkpoints._shards import from_host, restore
 from oarlock.storage.checkpoints._writer import Writer
 
-__all__ = ["Checkpoint", "DamagedError", "Series", "Writer", "restore", "series_in"]
+__all__ = ["Checkpoint", "DamagedError", "Series", "Writer", "from_host", "restore", "series_in"]

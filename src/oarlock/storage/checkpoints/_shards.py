@@ -4,7 +4,7 @@ A state is given here as its *layout*: a `Sharded` for each of its device arrays
 """
 
 import concurrent.futures
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -66,19 +66,26 @@ class Snapshots:
         return piece._replace(values=self._buffers[number])
 
 
-def restore(layout: Sequence[Sharded], checkpoint: Checkpoint) -> Iterator[jax.Array]:
+def restore(
+    layout: Sequence[Sharded], checkpoint: Checkpoint, replaced: Mapping[str, HostArray]
+) -> Iterator[jax.Array]:
     """The state's device arrays, in order.
 
     Everything is read and checked before this returns, but an array goes to its devices only when
     it is asked for. So the caller can let go of its old state in between.
 
+    Args:
+        layout: Describes the state.
+        checkpoint: Where its values come from.
+        replaced: Whole arrays by name, which stand in for those of the checkpoint.
+
     Raises:
         ValueError: The checkpoint has other arrays than the layout, or is damaged.
     """
-    _check_same_arrays(named_arrays(layout), checkpoint)
+    _check_same_arrays(named_arrays(layout), checkpoint, replaced)
     buffers = _ShardBuffers()
     shards_by_array = [buffers.allocate(sharded) for sharded in layout]
-    checkpoint.read_into(buffers.targets)
+    checkpoint.read_into(buffers.fill_from(replaced))
     for first, other in buffers.must_agree:
         if not np.array_equal(first.values, other.values):
             raise ValueError(
@@ -86,6 +93,14 @@ def restore(layout: Sequence[Sharded], checkpoint: Checkpoint) -> Iterator[jax.A
                 f"{other.array.name!r}, whose tables now share an optimizer. {_WAY_OUT}"
             )
     return map(_put_on_devices, layout, shards_by_array)
+
+
+def from_host(layout: Sequence[Sharded], arrays: Mapping[str, HostArray]) -> list[jax.Array]:
+    """The state's device arrays, from whole arrays by name. Any that is left out is padding."""
+    buffers = _ShardBuffers()
+    shards_by_array = [buffers.allocate(sharded) for sharded in layout]
+    buffers.fill_from(arrays)
+    return list(map(_put_on_devices, layout, shards_by_array))
 
 
 class _ShardBuffers:
@@ -110,6 +125,18 @@ class _ShardBuffers:
             by_device[device] = by_shard[key]
         return by_device
 
+    def fill_from(self, arrays: Mapping[str, HostArray]) -> list[Piece]:
+        """Fill in the targets that are parts of these whole arrays, and hand the others over."""
+        others = []
+        while self.targets:
+            target = self.targets.pop()
+            if target.array.name not in arrays:
+                others.append(target)
+                continue
+            slices = tuple(slice(axis.start, axis.stop, axis.step) for axis in target.where)
+            target.values[...] = arrays[target.array.name][slices]
+        return others
+
     def _allocate_shard(self, sharded: Sharded, slices: Slices) -> HostArray:
         shape = sharded.sharding.shard_shape(sharded.shape)
         buffer = np.full(shape, sharded.padding, sharded.dtype)
@@ -129,12 +156,16 @@ def _put_on_devices(sharded: Sharded, buffers: dict[jax.Device, HostArray]) -> j
     return jax.make_array_from_single_device_arrays(sharded.shape, sharded.sharding, shards)
 
 
-def _check_same_arrays(arrays: dict[str, Named], checkpoint: Checkpoint) -> None:
+def _check_same_arrays(
+    arrays: dict[str, Named], checkpoint: Checkpoint, replaced: Mapping[str, HostArray]
+) -> None:
     def describe(array: Named | None) -> str:
         return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
 
     for name in {**arrays, **checkpoint.arrays}:
         saved = checkpoint.arrays.get(name)
+        if name in replaced:
+            saved = Named(name, replaced[name].shape, replaced[name].dtype)
         wanted = arrays.get(name)
         if saved != wanted:
             raise ValueError(

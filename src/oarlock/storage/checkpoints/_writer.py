@@ -84,6 +84,8 @@ class Writer:
 
     def _replace_notes(self, step: int, notes: JsonObject) -> None:
         saved = Checkpoint(self._series.at(step))
+        # The capacities describe the arrays, which stay as they are.
+        notes = notes | {"capacities": saved.notes.get("capacities", {})}
         _format.write_manifest(saved.path, saved.arrays.values(), saved.pieces, notes, replace=True)
 
     def _run(self, channel: Channel, step: int, pieces: list[Piece], notes: JsonObject) -> None:

@@ -14,6 +14,11 @@ def weights_name(table: str) -> str:
     return f"table/{table}/weights"
 
 
+def keys_name(table: str) -> str:
+    """The name of a keyed table's keys in the weights file."""
+    return f"table/{table}/keys"
+
+
 def scales_name(table: str) -> str:
     """The name of an int8 table's scales in the weights file."""
     return f"table/{table}/scales"

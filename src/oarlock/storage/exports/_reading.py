@@ -20,6 +20,7 @@ from oarlock.storage.exports._files import (
     FORMAT_VERSION,
     PROGRAM,
     WEIGHTS,
+    keys_name,
     scales_name,
     weights_name,
 )
@@ -98,7 +99,10 @@ class Export:
     def table(self, name: str) -> Rows:
         """A table's weights, which stay in the file."""
         scales = self._arrays.get(scales_name(name))
-        return Rows(self._arrays[weights_name(name)], scales, self._file)
+        keys = self._arrays.get(keys_name(name))
+        if keys is not None:
+            keys = self._file.copy(keys)
+        return Rows(self._arrays[weights_name(name)], scales, self._file, keys)
 
     def params(self) -> dict[str, HostArray]:
         """Checked copies of the dense part's arrays, by name."""

@@ -20,11 +20,22 @@ class Rows(NamedTuple):
         values: [rows, dim], as floats or as int8.
         scales: For int8, the factor of each row.
         file: The export's file that both are views of, if they have been loaded from one.
+        keys: For a table with keys, the bits of each row's, in rising order. The shared row then
+            comes after those.
     """
 
     values: HostArray
     scales: NDArray[np.float32] | None = None
     file: MappedFile | None = None
+    keys: NDArray[np.uint64] | None = None
+
+    def ids_of(self, keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """The row of each key, which is the shared one if it has none of its own."""
+        assert self.keys is not None
+        if not len(self.keys):
+            return np.zeros(keys.shape, np.intp)
+        rows = np.searchsorted(self.keys, keys)
+        return np.where(self.keys.take(rows, mode="clip") == keys, rows, len(self.keys))
 
     def take(self, ids: HostArray) -> NDArray[np.float32]:
         """The rows with these ids, as a new float32 array of shape [*ids.shape, dim]."""
@@ -38,7 +49,7 @@ class Rows(NamedTuple):
         if self.file is None:
             return self
         scales = None if self.scales is None else self.file.copy(self.scales)
-        return Rows(self.file.copy(self.values), scales)
+        return Rows(self.file.copy(self.values), scales, keys=self.keys)
 
     def as_int8(self) -> "Rows":
         """The weights rounded to 8 bits, with each row's largest magnitude at 127."""
@@ -50,7 +61,7 @@ class Rows(NamedTuple):
             block = self.values[rows].astype(np.float32)
             scales[rows] = np.maximum(np.abs(block).max(1) / 127, np.finfo(np.float32).tiny)
             values[rows] = np.rint(block / scales[rows, None])
-        return Rows(values, scales)
+        return Rows(values, scales, keys=self.keys)
 
     def first_id_not_finite(self) -> int | None:
         """The first row that has a NaN or an infinity. In int8 that shows in its scale."""

@@ -22,6 +22,7 @@ from oarlock.storage.exports._files import (
     PROGRAM,
     UNFINISHED,
     WEIGHTS,
+    keys_name,
     scales_name,
     weights_name,
 )
@@ -76,6 +77,8 @@ def write(
         arrays[weights_name(name)] = np.ascontiguousarray(rows.values)
         if rows.scales is not None:
             arrays[scales_name(name)] = rows.scales
+        if rows.keys is not None:
+            arrays[keys_name(name)] = rows.keys
     serialized = bytes(program.serialize())
 
     marker = remote.join(location, UNFINISHED)

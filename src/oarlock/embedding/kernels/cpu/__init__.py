@@ -6,5 +6,13 @@ result. `ffi.cc` has the entry points.
 
 from oarlock.embedding.kernels.cpu._backend import CpuKernels
 from oarlock.embedding.kernels.cpu._dots import pairwise_dots, pairwise_dots_gradient
+from oarlock.embedding.kernels.cpu._keys import admit_keys, find_keys, write_rows
 
-__all__ = ["CpuKernels", "pairwise_dots", "pairwise_dots_gradient"]
+__all__ = [
+    "CpuKernels",
+    "admit_keys",
+    "find_keys",
+    "pairwise_dots",
+    "pairwise_dots_gradient",
+    "write_rows",
+]

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "dots.h"
+#include "keys.h"
 #include "lookup.h"
 #include "pack.h"
 #include "pages.h"
@@ -200,6 +201,95 @@ ffi::Error Fill(ffi::ThreadPool pool, ffi::Buffer<ffi::U32> pattern,
   });
 }
 
+// `arrays` starts with the tags, the keys and the scores.
+Slots ParseSlots(const ffi::AnyBuffer* arrays, int64_t slots) {
+  Require(arrays[0].element_type() == ffi::U8 && Count(arrays[0]) == slots &&
+              arrays[1].element_type() == ffi::U32 && Count(arrays[1]) == 2 * slots &&
+              arrays[2].element_type() == ffi::U32 && Count(arrays[2]) == slots,
+          "an array of the key map has the wrong type or size");
+  return {static_cast<uint8_t*>(arrays[0].untyped_data()),
+          static_cast<uint32_t*>(arrays[1].untyped_data()),
+          static_cast<uint32_t*>(arrays[2].untyped_data())};
+}
+
+KeyBatch ParseKeys(const Ints& directory, const Ints& keys, const Ints& rows, int64_t slots) {
+  const KeyBatch batch{reinterpret_cast<const KeyEntry*>(keys.typed_data()), Count(rows),
+                       reinterpret_cast<const TableBuckets*>(directory.typed_data()),
+                       static_cast<int64_t>(directory.size_bytes() / sizeof(TableBuckets))};
+  Require(Count(keys) == 4 * batch.size, "one row is needed for each key");
+  int64_t next_slot = 0;
+  for (const TableBuckets* t = batch.tables; t < batch.tables + batch.table_count; ++t) {
+    Require(t->first_row >= 0 && t->shared_row > t->first_row && t->BucketsHere() > 0 &&
+                t->buckets > 0 && t->capacity >= t->buckets && t->Width(0) <= kBucketSlots &&
+                t->FirstSlot(0) >= next_slot && t->FirstSlot(t->BucketsHere()) <= slots,
+            "a table lies outside the key map");
+    next_slot = t->FirstSlot(t->BucketsHere());
+  }
+  return batch;
+}
+
+ffi::Error FindKeys(ffi::ThreadPool pool, int32_t lanes, Ints directory, Ints keys,
+                    ffi::RemainingArgs resident, ffi::Result<Ints> rows) {
+  return Guarded([&] {
+    const std::vector<ffi::AnyBuffer> arrays = Buffers(resident);
+    Require(arrays.size() == 3, "slots have three arrays");
+    const int64_t slots = Count(arrays[0]);
+    const KeyBatch batch = ParseKeys(directory, keys, *rows, slots);
+    RunJob(pool, ThreadsFor(pool, batch.size, 0), lanes,
+           FindJob{batch, ParseSlots(arrays.data(), slots), rows->typed_data()});
+  });
+}
+
+// Changes the map in place. `results` alias its arrays, which are the remaining operands.
+ffi::Error AdmitKeys(ffi::ThreadPool pool, int32_t lanes, Ints directory, Ints keys, Ints found,
+                     Ints step, Ints /*fence*/, ffi::RemainingArgs /*map*/, ffi::Result<Ints> rows,
+                     ffi::Result<Ints> new_rows, ffi::Result<Ints> new_ids,
+                     ffi::Result<Ints> events, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const std::vector<ffi::AnyBuffer> arrays = Buffers(results);
+    Require(arrays.size() == 7, "a key map has seven arrays");
+    const int64_t slots = Count(arrays[0]);
+    const KeyBatch batch = ParseKeys(directory, keys, found, slots);
+    Require(arrays[6].element_type() == ffi::U32 && Count(arrays[6]) * kBucketSlots == 2 * slots,
+            "each bucket needs two counters");
+    Require(Count(step) == 1 && Count(*rows) == batch.size && Count(*new_rows) == batch.size &&
+                Count(*new_ids) == batch.size &&
+                events->size_bytes() == batch.table_count * sizeof(KeyEvents),
+            "a result has the wrong size");
+    const AdmitJob::Map map{ParseSlots(&arrays[0], slots), ParseSlots(&arrays[3], slots),
+                            static_cast<uint32_t*>(arrays[6].untyped_data())};
+    std::copy_n(found.typed_data(), batch.size, rows->typed_data());
+    const int64_t threads = ThreadsFor(pool, batch.size, 0);
+    const AdmitJob job(batch, map, found.typed_data(), rows->typed_data(), *step.typed_data(),
+                       threads);
+    RunJob(pool, threads, lanes, job);
+    job.Finish(new_rows->typed_data(), new_ids->typed_data(),
+               reinterpret_cast<KeyEvents*>(events->typed_data()));
+  });
+}
+
+// Writes rows in place. `rest` has the arrays that `results` alias, and then the values for each.
+ffi::Error WriteRows(ffi::ThreadPool pool, Ints /*fence*/, Ints rows, ffi::RemainingArgs rest,
+                     ffi::RemainingRets results) {
+  return Guarded([&] {
+    const std::vector<ffi::AnyBuffer> arrays = Buffers(results);
+    const std::vector<ffi::AnyBuffer> values = Buffers(rest, results.size());
+    Require(values.size() == arrays.size(), "each array needs values");
+    WriteJob job{rows.typed_data(), Count(rows), {}};
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      Require(Count(arrays[i]) > 0 && arrays[i].dimensions().size() > 0, "an array has no rows");
+      const int64_t limit = arrays[i].dimensions()[0];
+      const int64_t bytes = arrays[i].size_bytes() / limit;
+      const auto given = static_cast<int64_t>(values[i].size_bytes());
+      Require(given == bytes || given == bytes * job.count, "values have the wrong size");
+      job.arrays.push_back({static_cast<char*>(arrays[i].untyped_data()),
+                            static_cast<const char*>(values[i].untyped_data()), limit, bytes,
+                            given == bytes ? 0 : bytes});
+    }
+    RunJob(pool, pool.num_threads(), /*lanes=*/4, job);
+  });
+}
+
 // Lists the fields of all buffers, each of which is [examples, fields, dim].
 std::vector<Field> ParseFields(const std::vector<ffi::AnyBuffer>& buffers, int64_t examples,
                                int64_t dim) {
@@ -278,6 +368,31 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_update, Update,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     oarlock_fill, Fill,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_find_keys, FindKeys,
+                              BindLanes().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Ints>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_admit_keys, AdmitKeys,
+                              BindLanes()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .RemainingArgs()
+                                  .Ret<Ints>()
+                                  .Ret<Ints>()
+                                  .Ret<Ints>()
+                                  .Ret<Ints>()
+                                  .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_write_rows, WriteRows,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(oarlock_dots, Dots, BindLanes().RemainingArgs().Ret<Floats>());
 

@@ -19,6 +19,7 @@ _HANDLERS = (
     "oarlock_dots",
     "oarlock_dots_gradient",
 )
+_KEY_HANDLERS = ("oarlock_find_keys", "oarlock_admit_keys", "oarlock_write_rows")
 #: By the number of floats in a vector register.
 _INSTRUCTION_SETS = {4: "128-bit vectors", 8: "AVX2", 16: "AVX-512"}
 
@@ -35,6 +36,8 @@ class Library:
     #: without the GIL.
     pack: Callable[..., bool] | None = None
     route: Callable[..., bool] | None = None
+    #: Whether it has the kernels of keyed tables, which an editable install's old build may lack.
+    has_keys: bool = False
 
     @property
     def is_loaded(self) -> bool:
@@ -54,7 +57,8 @@ def load() -> Library:
         library = open_library(PATH, "C++")
     except UnusableError as error:
         return Library(0, str(error))
-    for name in _HANDLERS:
+    has_keys = all(hasattr(library, name) for name in _KEY_HANDLERS)
+    for name in (*_HANDLERS, *_KEY_HANDLERS) if has_keys else _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     lanes = library.oarlock_lanes()
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
@@ -63,6 +67,7 @@ def load() -> Library:
         _INSTRUCTION_SETS[lanes],
         pack=_host_function(library, "oarlock_pack", pointer, integer, *[pointer] * 3, integer),
         route=_host_function(library, "oarlock_route", pointer, *[integer] * 4, *[pointer] * 3),
+        has_keys=has_keys,
     )
 
 

@@ -19,6 +19,20 @@ def gather_rows(storage: Storage, rows: Array) -> Storage:
     return row_access.map_arrays(lambda array: row_access.gather(array, rows), storage)
 
 
+def scatter_rows(storage: Storage, rows: Array, values: Storage) -> Storage:
+    """The reverse of `gather_rows`, for distinct, rising rows. Those past the end are dropped."""
+    return row_access.map_arrays(
+        lambda array, new: row_access.scatter(array, rows, new), storage, values
+    )
+
+
+def write_rows(storage: Storage, fence: Array, rows: Array, values: Storage) -> Storage:
+    """Writes distinct, rising rows, which -1 may follow. One row of values stands for all."""
+    past_the_end = len(storage.weights) + jnp.arange(len(rows), dtype=jnp.int32)
+    values = jax.tree.map(lambda new: jnp.broadcast_to(new, (len(rows), *new.shape[1:])), values)
+    return scatter_rows(storage, jnp.where(rows < 0, past_the_end, rows) + fence, values)
+
+
 def slots_of(gathered: Storage) -> dict[str, Array]:
     """The slots of rows that were taken from a stack, which are plain arrays."""
     return cast(dict[str, Array], gathered.slots)

@@ -13,7 +13,13 @@ from oarlock._base.arithmetic import ceil_div
 from oarlock.embedding.kernels import bits, row_access
 from oarlock.embedding.kernels.base import Context, Entries, Segment, StackConfig, Storage
 from oarlock.embedding.kernels.xla._entries import expand, sum_by_row
-from oarlock.embedding.kernels.xla._rows import current_weights, gather_rows, materialize, slots_of
+from oarlock.embedding.kernels.xla._rows import (
+    current_weights,
+    gather_rows,
+    materialize,
+    scatter_rows,
+    slots_of,
+)
 from oarlock.optim.tables import expand_like, hyper_at, step_rows
 
 #: About how many weights are updated at a time, which bounds the temporaries.
@@ -96,11 +102,7 @@ def _update_batch_rows(
         def step() -> Storage:
             return _step(config, gather_rows(storage, rows), context, rows, grads)
 
-        return row_access.map_arrays(
-            lambda array, values: row_access.scatter(array, rows, values),
-            storage,
-            materialize(step, context.fence),
-        )
+        return scatter_rows(storage, rows, materialize(step, context.fence))
 
     # A large batch goes in blocks, which bounds the temporaries and skips most of the padding.
     blocks = math.gcd(len(rows), _MAX_BATCH_BLOCKS) if grads.size > 2 * _BLOCK_ELEMENTS else 1
