@@ -77,7 +77,8 @@ class CustomModel:
 
     def _run(self, leaves: Mapping[str, PyTree], count: int) -> PyTree:
         ids = {name: leaves[path] for name, path in self._id_paths.items()}
-        groups = leaves, *dense_inputs(ids, self._features, self._tables, self._kinds)
+        looked_up = dense_inputs(ids, self._features, self._tables, self._kinds)
+        groups: tuple[Mapping[str, PyTree], ...] = (leaves, *looked_up)
         inputs = []
         for types, values in zip(self._input_types, groups, strict=True):
             inputs.append(

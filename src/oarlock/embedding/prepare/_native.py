@@ -265,7 +265,7 @@ _layout = functools.lru_cache(_CACHED_SHAPES)(_Layout)
 def _address(array: HostArray) -> int:
     try:
         # This takes a third of the time, but only for an array that is contiguous and writable.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type,unused-ignore]
     except (TypeError, ValueError):
         return array.ctypes.data
 
