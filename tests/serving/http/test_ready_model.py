@@ -98,6 +98,12 @@ def test_one_user_against_many_candidates(server, client):
     assert_scores(client.infer("visits", inputs).as_numpy("prediction"), expected)
 
 
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "close, Upgrade"])
+def test_an_offer_of_http_2_is_passed_over(server, connection):
+    reply = server.call(PREDICT, {"instances": ROWS}, connection=connection, upgrade="h2c")
+    assert_scores(reply.body["predictions"])
+
+
 def test_status_and_metadata(server):
     status = {"error_code": "OK", "error_message": ""}
     expected = {"model_version_status": [{"version": "1", "state": "AVAILABLE", "status": status}]}
@@ -217,6 +223,9 @@ def test_no_text_of_a_request_reaches_the_log_or_the_metrics(server):
     assert server.call(PREDICT, {"instances": [row]}).status == 200
     assert server.call("/v1/models/forged:predict", b"{}").status == 404
     assert server.call(PREDICT).status == 405
+    with server.connect() as connection:
+        connection.sendall(b"CONNECT forged:1 HTTP/1.1\r\n\r\n")
+        assert reply_on(connection).status == 400
     assert "forged" not in server.call("/metrics").body.decode() + "".join(server.log)
 
 

@@ -9,6 +9,7 @@ import resource
 import time
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from oarlock.serving.http._limits import (
@@ -34,11 +35,38 @@ def make_room_for_connections() -> int:
     return MAX_CONNECTIONS
 
 
+class _Parser(httptools.HttpRequestParser):
+    """Reads a request that offers another protocol, as Java's client does, as a plain one.
+
+    The library skips the body of such a request, so its head is parsed again without the offer.
+    """
+
+    def __init__(self, connection: "Connection") -> None:
+        super().__init__(connection)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)
+        self._connection = connection
+
+    def feed_data(self, data: bytes | bytearray | memoryview) -> None:  # type: ignore[override]
+        connection = self._connection
+        while True:
+            try:
+                return httptools.HttpRequestParser.feed_data(connection.parser, data)
+            except httptools.HttpParserUpgrade as offer:
+                method = connection.parser.get_method()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                start = b"%s %s HTTP/1.1" % (method, connection.url)
+                lines = [b"%s: %s" % x for x in connection.headers if x[0] != b"upgrade"]
+                data = b"\r\n".join([start, *lines, b"", data[offer.args[0] :]])
+                connection.parser = _Parser(connection)
+
+
 class Connection(HttpToolsProtocol):
     """Is dropped if its client takes too long, or has waited longest when there are too many."""
 
     def __init__(self, limits: Limits, max_connections: int, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.parser = _Parser(self)
         self._limits = limits
         self._max_connections = max_connections
         self._is_receiving = False
@@ -71,11 +99,17 @@ class Connection(HttpToolsProtocol):
         elif len(self.pipeline) > MAX_PIPELINED:
             self._drop()
 
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._is_receiving, self._since, self._header_bytes = False, time.monotonic(), 0
         super().on_message_complete()
 
