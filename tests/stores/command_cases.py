@@ -6,7 +6,9 @@ import pyarrow.csv
 import pytest
 
 import oarlock as ol
+from oarlock.serving.http._versions import Versions
 from tests.cli.clicks import write_clicks
+from tests.serving.visits import EXPORT
 
 QUICK = "--label=clicked", "--model=linear", "--epochs=2", "--checkpoint-every=2", "--json"
 
@@ -64,6 +66,22 @@ def test_from_data_in_a_store_to_predictions_in_a_store(oarlock, bucket, s3, tmp
     assert f"{bucket}/export already exists" in oarlock(
         "export", run, "--out", f"{bucket}/export", status=2
     )
+
+
+def test_a_server_follows_the_versions_in_a_store(bucket, s3):
+    def upload(version, names):
+        for name in names:
+            s3.put_file(EXPORT / name, f"{bucket}/visits/{version}/{name}")
+
+    upload(1, ["export.json", "weights.safetensors", "dense.stablehlo"])
+    upload(2, ["export.json", "weights.safetensors"])
+    versions = Versions(f"{bucket}/visits")
+    with pytest.warns(UserWarning, match="Version 2 is refused"):
+        versions.refresh()
+    assert versions.current.number == 1
+    upload(2, ["dense.stablehlo"])
+    versions.refresh()
+    assert versions.current.number == 2
 
 
 def test_mistakes_name_the_url(oarlock, bucket, s3, tmp_path):

@@ -1,5 +1,6 @@
 """A server from its start to its stop: versions, the token, and signals."""
 
+import gc
 import itertools
 import json
 import re
@@ -9,6 +10,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 
@@ -136,6 +138,18 @@ def test_a_loaded_version_outlives_its_files(exact, tmp_path, unwarmed):
     shutil.rmtree(tmp_path / "model")
     versions.refresh()
     assert versions.current is served
+
+
+def test_a_version_takes_its_compiled_programs_with_it():
+    def count_programs():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    versions = Versions(EXPORT)
+    versions.refresh()
+    while_loaded = count_programs()
+    del versions
+    assert count_programs() < while_loaded
 
 
 def test_a_mistake_in_the_command_names_the_way_out(oarlock, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ It uses no web framework, since one takes longer over a request than the model d
 
 import functools
 import hmac
+import os
 import re
 import time
 import traceback
@@ -74,7 +75,7 @@ class App:
         self._name = name
         self._versions = versions
         self._limits = limits
-        self._token = token
+        self._token = None if token is None else os.fsencode(token)
         self._is_stopping = is_stopping
         self._bodies = Bodies(limits)
         self._metrics: Metrics = Metrics(name, versions, lambda: self._batcher.queued_rows)
@@ -130,7 +131,7 @@ class App:
             raise Refusal(404, "There is no such route. Try /v1/models/NAME:predict or /v2.")
         if self._token is not None and route.needs_token:
             scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(token, self._token.encode()):
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token, self._token):
                 raise Refusal(401, "Send the server's token, as 'Authorization: Bearer TOKEN'.")
         if route.method != ("GET" if method == "HEAD" else method):
             allowed = [(b"allow", route.method.encode())]

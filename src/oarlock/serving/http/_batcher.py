@@ -91,7 +91,8 @@ class Batcher:
             await asyncio.sleep(0)
 
     async def _run(self, model: Servable, queries: Sequence[Query]) -> list[Outputs | Exception]:
-        is_small = sum(query.rows for query in queries) <= _JOINED_ROWS
+        # A model that takes no joined requests may have to compile for any of them.
+        is_small = model.may_join and sum(query.rows for query in queries) <= _JOINED_ROWS
         start = time.perf_counter()
         if is_small and self._small_batch_s < _QUICK_S:
             results = _predict(model, queries)
@@ -128,6 +129,8 @@ def _predict(model: Servable, queries: Sequence[Query]) -> list[Outputs | Except
             ]
         half = len(queries) // 2
         return _predict(model, queries[:half]) + _predict(model, queries[half:])
+    if len(queries) == 1:
+        return [outputs]
     results: list[Outputs | Exception] = []
     start = 0
     for query in queries:

@@ -9,6 +9,7 @@ import sys
 import threading
 import urllib.parse
 
+import pyarrow as pa
 import uvicorn
 
 from oarlock._base import notices, remote
@@ -141,3 +142,5 @@ def _follow(versions: Versions, server: uvicorn.Server, has_stopped: threading.E
         # By now the old version has answered its last request, but its parts refer to each other.
         if versions.current.stamp is not stamp:
             gc.collect()
+            # This has the C library give its free memory back to the system.
+            pa.system_memory_pool().release_unused()
