@@ -1,6 +1,7 @@
 """The commands that use a trained model: `oarlock evaluate`, `predict` and `export`."""
 
 import json
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -62,6 +63,7 @@ def _export(
     check_unused(out)
     _open_model(run).export(out, int8=int8)
     print(f"Wrote {printable(out)}. In Python:\n  oarlock.serving.load({out!r}).predict(rows)")
+    print(f"Over HTTP:\n  oarlock serve {printable(shlex.quote(out))}")
 
 
 def _open_model(folder: str) -> "ReadyModel":

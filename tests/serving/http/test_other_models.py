@@ -14,7 +14,7 @@ from oarlock.serving.http._custom_model import ServedCustomModel
 from oarlock.serving.http._limits import Limits
 from tests.serving.http.servers import serving
 from tests.serving.test_custom import FIXTURE, batch_of
-from tests.training.models import assert_close, line
+from tests.training.models import ADAM, assert_close, line
 
 PREDICT = "/v1/models/own:predict"
 LIMITS = Limits(max_body_bytes=1, max_rows=100, max_queued_rows=1, read_timeout_s=1)
@@ -113,6 +113,35 @@ def test_a_request_that_the_model_refuses_spoils_no_other_in_its_batch():
     assert results[1].status == 400
     for number in 0, 2, 3:
         assert_close(results[number], expected_for(batches[number]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "stranger", "dtype"),
+    [([2**63 + 5, 7], "7", np.uint64), pytest.param(["é", "7"], 7, str, marks=pytest.mark.wide)],
+)
+def test_keys_keep_all_their_bits_beside_a_request_of_another_kind(tmp_path, keys, stranger, dtype):
+    table = ol.Table("t", 256, 1, ol.optim.SGD(1.0), keys=ol.Keys(min_count=1))
+    batch = {"ids": {"x": np.array(keys, dtype)}, "y": np.float32([1, -1])}
+
+    def score(params, batch):
+        return batch["vectors"]["x"][:, 0]
+
+    def loss(params, batch, key):
+        return score(params, batch) * batch["y"]
+
+    trainer = ol.Trainer(loss, {}, ADAM, embedding=ol.Embedding({"x": ol.Feature(table)}))
+    trainer.train([batch], epochs=2)
+    trainer.export(score, batch, tmp_path)
+    (expected,) = trainer.predict(score, [batch])
+    assert expected[0] != expected[1]
+    model = ServedCustomModel(ol.serving.load(tmp_path))
+    assert model.inputs["ids/x"].dtype == dtype
+    queries = [
+        model.read(x, LIMITS) for x in ({"ids/x": keys}, {"ids/x": [stranger]}, model._blank_row())
+    ]
+    served, refused, blank = _predict(model, queries)
+    assert_close(served, {"prediction": expected})
+    assert refused.status == 400 and blank["prediction"] == [0]
 
 
 @pytest.mark.wide

@@ -25,6 +25,8 @@ _WHOLE_BATCH = "input"
 #: After a feature's name, these name the weights of its ids, and how many of each list count.
 _WEIGHTS = "/weights"
 _LENGTHS = "/lengths"
+#: By the kind of a table's keys, if it has any.
+_ID_TYPES = {None: "int64", "signed": "int64", "unsigned": "uint64", "text": "str"}
 
 
 class ServedCustomModel(Servable):
@@ -43,7 +45,8 @@ class ServedCustomModel(Servable):
         for name, path in model._id_paths.items():
             is_sequence = bool(model._features[name].max_sequence_length)
             shape = self._bag_shapes[path] = vectors[name].shape[1 : -1 - is_sequence]
-            self.inputs[path] = TensorType(np.dtype(np.int64), (*shape, *[-1] * is_sequence))
+            dtype = np.dtype(_ID_TYPES[model._kinds[name]])
+            self.inputs[path] = TensorType(dtype, (*shape, *[-1] * is_sequence))
         for path in model._needed_paths:
             if path not in self._bag_shapes:
                 dtype, shape = values[path].dtype, values[path].shape[1:]
@@ -68,9 +71,8 @@ class ServedCustomModel(Servable):
     def _joined_bags(self, name: str, queries: Sequence[Query]) -> Bags:
         bags = [bag for query in queries for bag in query.columns[name]]
         ids = list(itertools.chain.from_iterable(bags))
-        # NumPy would turn numbers beside text into text, and so one request would change another.
-        if set(map(type, ids)) not in (set(), {int}, {str}):
-            raise ValueError(f"The ids in {name!r} must be integers, or all be text.")
+        if not {int, str, bytes}.issuperset(map(type, ids)):
+            raise ValueError(f"The ids in {name!r} must be integers, or text if they are keys.")
         lengths = np.array(list(map(len, bags)), np.int64).reshape(-1, *self._bag_shapes[name])
         if not any(name + _WEIGHTS in query.columns for query in queries):
             return Bags(ids, lengths)
