@@ -1,9 +1,12 @@
-"""What one save of 2 GB costs a training run, beside a blocking Orbax save. Linux only."""
+"""What saving 2 GB costs a run that touches 2% of its rows in between, and Orbax. Linux only."""
 
 import dataclasses
-import itertools
+import os
+import shutil
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -17,14 +20,28 @@ from workloads import WORKLOADS
 import oarlock as ol
 
 WORKLOAD = dataclasses.replace(WORKLOADS["one-hot"], rows=310_000)
-ROUNDS = 5
-#: Each round has this many steps before its save, and as many from the save on.
-STEPS = 600
+TOUCHED = 0.02
+#: The first and the last of so many saves are whole.
+SAVES = 21
+#: Each round has this many steps before its save, as many from the save on, and as many after.
+STEPS = 60
 PEERS = {"Orbax": {}, "Orbax, uncompressed": {"use_compression": False}}
+PEER_ROUNDS = (4, 10, 16)
 
 
 def loss(params, batch, key):
     return params * sum((x * x).sum(1) for x in batch["vectors"].values())
+
+
+def batches():
+    """The steps between two saves read all of a random 2% of each table's rows."""
+    rng = np.random.default_rng(0)
+    while True:
+        size = int(TOUCHED * WORKLOAD.rows)
+        pools = np.stack([rng.choice(WORKLOAD.rows, size, False) for _ in range(WORKLOAD.tables)])
+        ids = [pools[:, rng.integers(size, size=WORKLOAD.batch)] for _ in range(20)]
+        for step in range(3 * STEPS):
+            yield {"ids": inputs_for(WORKLOAD, np.ascontiguousarray(ids[step % len(ids)]))}
 
 
 def reset_peak() -> int:
@@ -32,63 +49,88 @@ def reset_peak() -> int:
     return resident_bytes("VmRSS")
 
 
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
 class Watch(ol.training.Hook):
     """Saves come every 3 * STEPS. The baseline is the quicker of the steps before and after."""
 
     def __init__(self, folder: Path):
-        self.folder, self.at, self.saved = folder, {}, set()
-        self.seconds = {name: [] for name in ("Oarlock", *PEERS)}
-        self.memory = {name: [] for name in self.seconds}
+        self.folder, self.at, self.saved = folder, {}, threading.Event()
+        self.seconds, self.memory, self.written = (defaultdict(list) for _ in range(3))
 
     def after_save(self, step, path):
-        self.saved.add(step)
+        self.kind = "Oarlock, whole" if step // (3 * STEPS) in (1, SAVES) else "Oarlock, changes"
+        sizes = [file.stat() for file in files_in(path)]
+        self.written[self.kind].append(sum(x.st_size for x in sizes if x.st_nlink == 1))
+        self.saved.set()
 
     def after_loop(self, trainer, record):
-        step = trainer.step
-        self.at[step] = time.perf_counter()
-        if step % (3 * STEPS) == 0:
+        rounds, step = divmod(trainer.step, 3 * STEPS)
+        if step == 0:
             self.before = reset_peak()
-        elif step > 3 * STEPS and step % (3 * STEPS) == STEPS:
-            assert step - STEPS in self.saved, "the save outlasted the steps that were timed"
-            self.memory["Oarlock"].append(resident_bytes("VmHWM") - self.before)
-        elif step > 3 * STEPS and step % (3 * STEPS) == 2 * STEPS:
-            before, during, after = np.diff([self.at[step - n * STEPS] for n in (3, 2, 1, 0)])
-            self.seconds["Oarlock"].append(during - min(before, after))
-            print(f"Before, with and after a save: {before:.1f}, {during:.1f}, {after:.1f} s")
-            for name, options in PEERS.items():
+            self.saved.clear()
+        elif rounds and step == STEPS:
+            # A save that outlasts these steps is charged for the wait too.
+            self.saved.wait()
+            self.memory[self.kind].append(resident_bytes("VmHWM") - self.before)
+        self.at[trainer.step] = time.perf_counter()
+        if rounds and step == 2 * STEPS:
+            times = [self.at[trainer.step - n * STEPS] for n in (3, 2, 1, 0)]
+            before, during, after = np.diff(times)
+            self.seconds[self.kind].append(during - min(before, after))
+            for name, options in PEERS.items() if rounds in PEER_ROUNDS else ():
                 self.save_blocking(name, options, jax.tree.leaves(trainer.tables))
-            self.at[step] = time.perf_counter()
+            self.at[trainer.step] = time.perf_counter()
 
     def save_blocking(self, name, options, leaves):
         before, start = reset_peak(), time.perf_counter()
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
-            checkpointer.save(self.folder / f"{name} {len(self.seconds[name])}", leaves)
+            checkpointer.save(self.folder / name, leaves)
         self.seconds[name].append(time.perf_counter() - start)
         self.memory[name].append(resident_bytes("VmHWM") - before)
+        self.written[name].append(sum(x.stat().st_size for x in files_in(self.folder / name)))
+        shutil.rmtree(self.folder / name)
+        os.sync()
+
+
+def restore_seconds(trainer: ol.Trainer, folder: Path, step: int) -> float:
+    """The files come from the disk, and not from the page cache."""
+    for path in files_in(folder / "checkpoints" / str(step)):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start = time.perf_counter()
+    trainer.restore(step)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    batches = [{"ids": inputs_for(WORKLOAD, b)} for b in itertools.islice(WORKLOAD.batches(), 100)]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as name:
         trainer = ol.Trainer(
             loss,
             np.float32(1),
             optax.sgd(0.0),
             embedding=embedding_for(WORKLOAD),
-            folder=folder,
+            folder=name,
             steps_per_loop=10,
             save_every=3 * STEPS,
-            keep=ROUNDS + 1,  # as for Orbax, no deletion is timed
+            keep=SAVES + 1,  # as for Orbax, no deletion is timed
         )
-        size, watch = sum(x.nbytes for x in jax.tree.leaves(trainer.tables)), Watch(Path(folder))
-        trainer.train(batches * 1000, max_steps=(3 * ROUNDS + 2) * STEPS, hooks=[watch])
-        start = time.perf_counter()
-        trainer.restore()
-        print(f"{size / 1e9:.2f} GB of state, restored in {time.perf_counter() - start:.1f} s.")
+        size, watch = sum(x.nbytes for x in jax.tree.leaves(trainer.tables)), Watch(Path(name))
+        trainer.train(batches(), max_steps=(3 * SAVES + 2) * STEPS, hooks=[watch])
+        # The call has ended with a save of its own.
+        watch.written["Oarlock, changes"].pop()
+        saves = [SAVES, SAVES - 1] * 3
+        restores = [restore_seconds(trainer, Path(name), 3 * STEPS * save) for save in saves]
+    print(f"The state has {size / 1e9:.2f} GB.")
     for name, seconds in watch.seconds.items():
-        ratio = np.median(watch.seconds["Oarlock"]) / np.median(seconds)
+        ratio = np.median(watch.seconds["Oarlock, changes"]) / np.median(seconds)
         print(
-            f"{name}: {np.median(seconds):.2f} s of training, median of {np.round(seconds, 2)}, "
-            f"of which ours is {ratio:.2f}; extra memory up to "
-            f"{max(watch.memory[name]) / size:.2f}x the state"
+            f"{name}: {np.median(seconds):.2f} s of training ({min(seconds):.2f} to "
+            f"{max(seconds):.2f}), of which a save of changes is {ratio:.2f}; writes "
+            f"{np.median(watch.written[name]) / size:.3f}x the state; extra memory up to "
+            f"{max(watch.memory[name]) / size:.2f}x"
         )
+    whole, patched = np.median(np.reshape(restores, (-1, 2)), axis=0)
+    print(f"A restore takes {whole:.1f} s if whole, and {patched:.1f} s after {SAVES - 2} patches.")

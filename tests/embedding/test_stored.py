@@ -18,15 +18,16 @@ DENSE_BYTES = 10**6
 
 
 @pytest.mark.parametrize(("sharding", "devices"), [(None, 1), *((name, 2) for name in SHARDINGS)])
-def test_a_job_that_fits_but_not_beside_its_copy_is_refused(
-    backend, monkeypatch, sharding, devices
-):
+def test_a_job_that_fits_but_not_beside_a_save_is_refused(backend, monkeypatch, sharding, devices):
     table = ol.Table("t", 10**6, 64, ol.optim.Adagrad(0.1), sharding=sharding)
     embedding = ol.Embedding(ol.Feature(table), mesh_of(devices))
     replicated = NamedSharding(embedding.mesh, jax.P())
     # Every device reserves a whole table's room, and only replicas share their copy.
     held, copied = {"replicated": (2, 1), "table": (2, 2)}.get(sharding, (1, 1))
-    needed = (held + copied) * TABLE_BYTES + 2 * DENSE_BYTES
+    # A save copies 128 MiB or an eighth of that, and has a digest of each row of both arrays.
+    rows = 10**6 * (2 if sharding in ("table", "columns") else 1)
+    extra = max(2**27, (copied * TABLE_BYTES + DENSE_BYTES) // 8) + 16 * rows + 8
+    needed = held * TABLE_BYTES + DENSE_BYTES + extra
 
     monkeypatch.setattr(host, "memory_bytes", lambda with_swap: needed)
     stored.describe(embedding, replicated, saved_dense_bytes=DENSE_BYTES)

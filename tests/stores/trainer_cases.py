@@ -13,6 +13,7 @@ import oarlock as ol
 from oarlock._base import mirror
 from oarlock.training import WarmStart, _lease, load_batch
 from tests.processes import launch, wait_until
+from tests.training import test_incremental as incremental
 from tests.training.models import (
     assert_close,
     assert_equal,
@@ -70,6 +71,15 @@ def test_a_resumed_run_is_a_local_one_file_for_file(run, download, tmp_path, mon
     del resumed
     gc.collect()
     assert not list(scratch.iterdir())
+
+
+def test_the_store_copies_the_rows_that_have_not_changed(run, s3):
+    trainer = incremental.trainer_in(run, keep=1)
+    trainer.train(incremental.BATCHES, max_steps=2)
+    sizes = {name: entry["size"] for name, entry in s3.find(run, detail=True).items()}
+    first, second = (sum(n for name, n in sizes.items() if name.endswith(x)) for x in ("-1", "-2"))
+    assert 0 < second < first / 40 and not s3.exists(f"{run}/checkpoints/1")
+    assert_equal(incremental.bits(incremental.trainer_in(run)), incremental.bits(trainer))
 
 
 def test_a_warm_start_fetches_only_what_it_takes(run, server):

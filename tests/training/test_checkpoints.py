@@ -131,7 +131,10 @@ def file_size_limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_failed_write_reaches_the_caller_and_the_last_checkpoint_loads(tmp_path, capfd):
+def test_a_failed_write_reaches_the_caller_and_the_last_checkpoint_loads(
+    tmp_path, capfd, monkeypatch
+):
+    monkeypatch.setattr("oarlock.storage.checkpoints._changes.WHOLE_EVERY", 1)
     trainer, _ = clicks(rows=100_000, folder=tmp_path, save_every=1)
     with file_size_limit() as limit, pytest.raises(OSError) as error:
         full = hook(after_save=lambda step, path: limit(10**6))
@@ -296,7 +299,7 @@ def test_a_warm_start_renames_and_says_what_is_missing(two_saves):
         make(pattern="bias")
 
 
-def test_a_job_that_fits_but_not_twice_is_refused_only_with_a_folder(tmp_path, monkeypatch):
+def test_a_job_that_fits_but_not_beside_a_save_is_refused_only_with_a_folder(tmp_path, monkeypatch):
     state_bytes = 2 * 1_000_000 * 5 * 4
     monkeypatch.setattr("oarlock.cost.host.memory_bytes", lambda **_: int(1.6 * state_bytes))
     assert clicks(rows=1_000_000)[0].step == 0

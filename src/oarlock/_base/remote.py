@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from oarlock._base.files import replacing
+from oarlock._base.files import replacing, sync
 from oarlock._base.object_stores import filesystem, is_remote, opened_store, reaching
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "read_part",
     "remove",
     "remove_file",
+    "share",
     "uploading",
     "write",
 ]
@@ -138,6 +139,26 @@ def remove_file(file: Location) -> None:
         return
     with opened_store(file) as (store, path):
         store.rm_file(path)
+
+
+def share(source: Location, target: Location) -> None:
+    """Give a file that will never change a second name, which outlasts the first.
+
+    On a disk this is a hard link where there can be one, and otherwise a copy. A store makes the
+    copy itself. Either both files are on a disk, or both are in one kind of store.
+    """
+    if is_remote(target):
+        with opened_store(target) as (store, path):
+            store.cp_file(filesystem(os.fspath(source))[1], path)
+        return
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    # Copying over an earlier link would write into the source.
+    Path(target).unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(Path(target))
 
 
 def copy_folder(source: Location, target: Location) -> None:

@@ -5,7 +5,6 @@ table with keys is in the order of its slots, which no sharding changes either.
 Unlike `Embedding.weights`, it leaves l2 decay pending, so that a resumed run keeps every bit.
 """
 
-import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -23,7 +22,7 @@ from oarlock.embedding._stack import Stack
 from oarlock.embedding._state import State
 from oarlock.embedding.keyed import SHARED, KnownKeys, stored_shapes, unpacked
 from oarlock.embedding.planner import check_save_fits
-from oarlock.storage.checkpoints import Checkpoint
+from oarlock.storage.checkpoints import Checkpoint, bytes_to_save
 from oarlock.storage.regions import Named, Region, Sharded
 
 #: The stored name of `State.step`.
@@ -44,14 +43,14 @@ def describe(
         embedding: Whose state it is.
         replicated: The sharding that puts a whole array on each of its devices.
         saved_dense_bytes: None if the state will not be saved. Otherwise, the size of the dense
-            state that is saved with it, which is also copied to the host meanwhile.
+            state that is saved with it, which counts too.
 
     Returns:
         A state with a `Sharded` in place of each array.
 
     Raises:
         ValueError: If the state does not fit on its devices, or if it will be saved and the host
-            has no room for the copy that a save makes.
+            has no room for what a save copies.
     """
     # A state that is restored never passes through `init`, which would check this.
     embedding._check_fits()
@@ -156,14 +155,15 @@ def note_kinds(embedding: Embedding, state: State) -> None:
 def _check_room_to_save(arrays: Sequence[Sharded], dense_bytes: int, platform: str) -> None:
     """Counts what this process holds on the host during a save, and refuses if it is too much."""
     state_bytes = dense_bytes
-    copy_bytes = dense_bytes
+    # The dense state counts as one row, as it has few digests.
+    distinct = [jax.ShapeDtypeStruct((1, dense_bytes), np.uint8)]
     for array in arrays:
-        shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        shards = array.sharding.addressable_devices_indices_map(array.shape).values()
-        state_bytes += len(shards) * shard_bytes
+        shard = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
+        indices = array.sharding.addressable_devices_indices_map(array.shape).values()
+        state_bytes += len(indices) * shard.size * array.dtype.itemsize
         # Devices that hold the same shard share one copy. Arrays are split along their first axis.
-        copy_bytes += len({index[0].start for index in shards if index}) * shard_bytes
-    check_save_fits(state_bytes if platform == "cpu" else 0, copy_bytes)
+        distinct += [shard] * len({index[0].start for index in indices if index})
+    check_save_fits(state_bytes if platform == "cpu" else 0, bytes_to_save(distinct, platform))
 
 
 def _describe_small(

@@ -13,7 +13,7 @@ import jax
 from oarlock._base.checks import difference
 from oarlock._base.types import JsonObject
 from oarlock.embedding import stored
-from oarlock.storage.checkpoints import Checkpoint, Writer, restore
+from oarlock.storage.checkpoints import Changes, Checkpoint, Writer, pieces_of, restore
 from oarlock.training import _optimizers
 from oarlock.training._hooks import Hook
 from oarlock.training._progress import Progress
@@ -53,12 +53,15 @@ class Checkpoints:
         self._describe_optimizers = functools.cache(describe_optimizers)
         #: As the restored checkpoint describes them. Format version 1 does not.
         self._stored_optimizers: JsonObject | None = None
+        self._changes = Changes()
+        #: The checkpoint that the state was last taken from unchanged, until a save builds on it.
+        self._restored: Checkpoint | None = None
 
     def restore(self, which: int | Literal["latest", "best"]) -> None:
         """Replace the run's state and progress with a checkpoint's."""
         embedding = self.run.feeder.embedding
 
-        def read(checkpoint: Checkpoint) -> tuple[Iterator[jax.Array], JsonObject]:
+        def read(checkpoint: Checkpoint) -> tuple[Iterator[jax.Array], Checkpoint, bool]:
             change = difference(checkpoint.notes["config"], self._config)
             if change is not None:
                 raise ValueError(
@@ -69,9 +72,11 @@ class Checkpoints:
             if embedding is not None:
                 capacities = checkpoint.notes.get("capacities", {})
                 replaced = stored.enlarged(embedding, checkpoint, capacities)
-            return restore(self.run.layout.leaves, checkpoint, replaced), checkpoint.notes
+            return restore(self.run.layout.leaves, checkpoint, replaced), checkpoint, bool(replaced)
 
-        arrays, notes = self.folder.checkpoints.load(which, read, warnings.warn)
+        arrays, checkpoint, is_enlarged = self.folder.checkpoints.load(which, read, warnings.warn)
+        notes = checkpoint.notes
+        self._restored = None if is_enlarged else checkpoint
         # The old state goes first, so that the devices need no room for two.
         self.run.state = jax.tree.map(lambda _: None, self.run.state)
         self.run.state = self.run.layout.build(arrays)
@@ -91,6 +96,17 @@ class Checkpoints:
                 f"{self.folder.location} was trained with {change}. Undo that, or start a new "
                 "folder. To go on from its weights there, pass warm_start=WarmStart(old_folder)."
             )
+
+    def changes(self) -> Changes:
+        """What the next save can build on. Call it before training changes a restored state."""
+        restored, self._restored = self._restored, None
+        if restored is not None and restored.notes["progress"]["step"] == self.run.progress.step:
+            self._changes.start_from(restored, pieces_of(self.run.layout.leaves, self.arrays()))
+        return self._changes
+
+    def arrays(self) -> list[jax.Array]:
+        """The state's arrays, as a checkpoint stores them."""
+        return [unwrap_prng_key(leaf) for leaf in jax.tree.leaves(self.run.state)]
 
     def notes(self) -> JsonObject:
         """What a checkpoint of the run as it is now stores besides its arrays."""
@@ -113,6 +129,7 @@ class Saver:
         self._writer = Writer(
             self._folder.checkpoints,
             self._run.layout.leaves,
+            checkpoints.changes(),
             checkpoints.keep,
             self._run.layout.never_finite,
             before=self._before_writing,
@@ -123,6 +140,8 @@ class Saver:
         self._saved_at = time.monotonic()
         #: When the latest save began to hold training up, and when its writing began.
         self._paused_at = self._writing_at = 0.0
+        #: When training went on, or None if it still waits.
+        self._resumed_at: float | None = None
 
     def seconds_since_save(self) -> float:
         """The time since the latest save, or since the call began."""
@@ -133,12 +152,13 @@ class Saver:
         progress = self._run.progress
         if progress != self._saved:
             paused_at = time.monotonic()
-            # The last save's thread still reads the two fields below.
+            # The last save's thread still reads the fields below.
             self._writer.wait()
             self._saved = dataclasses.replace(progress)
             self._paused_at = paused_at
-            arrays = [unwrap_prng_key(leaf) for leaf in jax.tree.leaves(self._run.state)]
-            self._writer.save(progress.step, arrays, self._checkpoints.notes())
+            self._resumed_at = None
+            self._writer.save(progress.step, self._checkpoints.arrays(), self._checkpoints.notes())
+            self._resumed_at = time.monotonic()
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
@@ -158,7 +178,7 @@ class Saver:
     def _after_writing(self, step: int, path: str | Path) -> None:
         self._checkpoints.committed = self._saved
         times = {
-            "pause_s": self._writing_at - self._paused_at,
+            "pause_s": (self._resumed_at or time.monotonic()) - self._paused_at,
             "write_s": time.monotonic() - self._writing_at,
         }
         self._folder.plot("checkpoint", step, times)

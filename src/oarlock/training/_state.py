@@ -75,7 +75,7 @@ class StateLayout:
         dense: The initial state without tables.
         embedding: Describes the tables. They are refused here if they cannot fit.
         replicated: The sharding that gives every device a whole array.
-        is_saved: Whether the host also needs room for the copy that a save makes.
+        is_saved: Whether the host also needs room for what a save copies.
 
     Attributes:
         leaves: A description of each array of the whole state, in order.

@@ -52,7 +52,7 @@ def check_save_fits(state_bytes: int, copy_bytes: int) -> None:
     Args:
         state_bytes: The state that this process keeps in the host's memory, which is none if its
             devices are accelerators.
-        copy_bytes: The host copy that it holds while a checkpoint is being written.
+        copy_bytes: What it holds besides while a checkpoint is being written.
 
     Raises:
         ValueError: If the two together exceed the memory of the machine or its container.
@@ -62,7 +62,7 @@ def check_save_fits(state_bytes: int, copy_bytes: int) -> None:
         return
     use = "a copy of this process's part of the state"
     if state_bytes:
-        use = f"{format_bytes(state_bytes)} of state, and a copy of {format_bytes(copy_bytes)}"
+        use = f"{format_bytes(state_bytes)} of state, and {format_bytes(copy_bytes)} more"
     raise ValueError(
         f"To save a checkpoint, this needs {format_bytes(state_bytes + copy_bytes)} of host memory "
         f"({use} that is held while it is written), but this machine or container has "

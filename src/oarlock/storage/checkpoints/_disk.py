@@ -17,11 +17,11 @@ from oarlock._base.types import HostArray
 _PAGE_BYTES = 4096
 
 
-def aligned_like(values: HostArray) -> HostArray:
-    """An empty array like `values` that starts on a page, so that a disk can read it directly."""
-    memory = np.empty(values.nbytes + _PAGE_BYTES, np.uint8)
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Empty memory that starts on a page, so that a disk can read it directly."""
+    memory = np.empty(size + _PAGE_BYTES, np.uint8)
     start = -memory.ctypes.data % _PAGE_BYTES
-    return memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    return memory[start : start + size]
 
 
 def as_bytes(values: HostArray) -> NDArray[np.uint8]:

@@ -1,15 +1,17 @@
-"""One checkpoint's files: a file of raw bytes for each piece, and the manifest that lists them."""
+"""One checkpoint's files: raw bytes for each piece and each patch, and the manifest of them."""
 
 import concurrent.futures
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import google_crc32c
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock._base import remote, sealed
 from oarlock._base.checks import check_format_version
@@ -17,13 +19,13 @@ from oarlock._base.files import naming, replacing, sync
 from oarlock._base.types import HostArray, JsonObject
 from oarlock.runtime import heartbeat
 from oarlock.storage.checkpoints import _version_1
-from oarlock.storage.checkpoints._disk import as_bytes, write_durably
+from oarlock.storage.checkpoints._disk import aligned_bytes, as_bytes, write_durably
 from oarlock.storage.regions import Index, Named, overlap
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 #: So many pieces are read or written at once, which also bounds the memory for them.
-_FILES_AT_ONCE = 4
+FILES_AT_ONCE = 4
 
 
 class DamagedError(ValueError):
@@ -38,6 +40,14 @@ class Piece(NamedTuple):
     values: HostArray
 
 
+class PatchEntry(TypedDict):
+    """What the manifest says of a patch. Its file has rows, and then their uint32 positions."""
+
+    file: str
+    crc32c: int
+    rows: int
+
+
 class PieceEntry(TypedDict):
     """What the manifest says of a piece."""
 
@@ -47,41 +57,118 @@ class PieceEntry(TypedDict):
     #: Its path within the checkpoint.
     file: str
     crc32c: int
+    #: They replace rows of that file, in this order.
+    patches: list[PatchEntry]
 
 
-def write_pieces(
-    folder: remote.Location, process: int, pieces: Sequence[Piece]
+class Part(NamedTuple):
+    """What a save has to write of a piece: all of it, or some rows on top of earlier files."""
+
+    piece: Piece
+    #: The positions of the rows that have changed, or None for the whole piece.
+    rows: NDArray[np.uint32] | None = None
+    #: With `rows`, the checkpoint that has the earlier files, and its entry for the piece.
+    source: remote.Location | None = None
+    earlier: PieceEntry | None = None
+    #: A copy of the file's contents. Without it they are taken from the piece's values.
+    data: NDArray[np.uint8] | None = None
+
+    @property
+    def file_bytes(self) -> int:
+        values = self.piece.values
+        return values.nbytes if self.rows is None else len(self.rows) * (values[:1].nbytes + 4)
+
+    @property
+    def values(self) -> HostArray:
+        """The values that go into the file."""
+        values = self.piece.values
+        if self.data is None:
+            return values if self.rows is None else values[self.rows]
+        shape = values.shape if self.rows is None else (len(self.rows), *values.shape[1:])
+        return self.data[: math.prod(shape) * values.itemsize].view(values.dtype).reshape(shape)
+
+    def copied(self) -> "Part":
+        """The same part, which no longer reads the piece's values."""
+        if self.data is not None:
+            return self
+        data = aligned_bytes(self.file_bytes)
+        copy = self._replace(data=data)
+        np.copyto(copy.values, self.values)
+        if self.rows is not None:
+            data[len(data) - self.rows.nbytes :] = as_bytes(self.rows)
+        return copy
+
+
+def write_parts(
+    folder: remote.Location, process: int, step: int, parts: Mapping[int, Part]
 ) -> list[PieceEntry]:
-    """Write one process's pieces into a checkpoint's folder, and return their entries."""
+    """Write some of a process's parts, by their numbers, and return the entries of their pieces."""
     is_local = not remote.is_remote(folder)
 
-    def write(number: int, piece: Piece) -> PieceEntry:
-        data = as_bytes(piece.values)
+    def write_file(number: int, part: Part) -> tuple[str, int]:
+        data = part.copied().data
+        assert data is not None
         checksum = int(google_crc32c.value(data))
         # With its checksum in its name, a piece cannot be overwritten with other values, as by
-        # a run that was frozen while another took over its folder.
-        file = f"process-{process}/{number}-{checksum:08x}"
+        # a run that was frozen while another took over its folder. The step keeps it apart from
+        # the files that are taken over.
+        file = f"process-{process}/{number}-{checksum:08x}-{step}"
         if is_local:
             path = Path(folder, file)
             path.parent.mkdir(parents=True, exist_ok=True)
             write_durably(path, data)
         else:
             remote.write(remote.join(folder, file), data.tobytes())
-        heartbeat.busy()
-        index = [(axis.start, axis.stop, axis.step) for axis in piece.where]
-        return PieceEntry(array=piece.array.name, index=index, file=file, crc32c=checksum)
+        return file, checksum
 
-    with concurrent.futures.ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        entries = list(pool.map(write, range(len(pieces)), pieces))
-    if entries and is_local:
-        sync(Path(folder, entries[0]["file"]).parent)
+    def write(number: int, part: Part) -> PieceEntry:
+        heartbeat.busy()
+        if part.rows is None:
+            file, checksum = write_file(number, part)
+            index = [(axis.start, axis.stop, axis.step) for axis in part.piece.where]
+            name = part.piece.array.name
+            return PieceEntry(array=name, index=index, file=file, crc32c=checksum, patches=[])
+        assert part.source is not None and part.earlier is not None
+        for file in files_of(part.earlier):
+            remote.share(remote.join(part.source, file), remote.join(folder, file))
+        entry = part.earlier.copy()
+        if len(part.rows):
+            file, checksum = write_file(number, part)
+            patch = PatchEntry(file=file, crc32c=checksum, rows=len(part.rows))
+            entry["patches"] = [*entry["patches"], patch]
+        return entry
+
+    with concurrent.futures.ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        entries = list(pool.map(write, parts.keys(), parts.values()))
+    if is_local:
+        for parent in {Path(folder, file).parent for entry in entries for file in files_of(entry)}:
+            sync(parent)
     return entries
+
+
+def files_of(entry: PieceEntry) -> list[str]:
+    """The paths of a piece's files within its checkpoint."""
+    return [entry["file"], *(patch["file"] for patch in entry["patches"])]
+
+
+def has_files(folder: remote.Location, entry: PieceEntry, array: Named) -> bool:
+    """Whether a piece's files on a disk are all there and have their sizes. A store is trusted."""
+    if remote.is_remote(folder):
+        return True
+    rows, *others = map(len, index_of(entry))
+    row_bytes = math.prod(others) * array.dtype.itemsize
+    sizes = [rows * row_bytes, *(patch["rows"] * (row_bytes + 4) for patch in entry["patches"])]
+    try:
+        return [Path(folder, file).stat().st_size for file in files_of(entry)] == sizes
+    except OSError:
+        return False
 
 
 def write_manifest(
     folder: remote.Location,
     arrays: Iterable[Named],
     pieces: list[PieceEntry],
+    depth: int,
     notes: JsonObject,
     *,
     replace: bool = False,
@@ -92,11 +179,13 @@ def write_manifest(
         folder: The checkpoint's.
         arrays: All stored arrays.
         pieces: The entries of all processes' pieces.
+        depth: As `Checkpoint.depth`.
         notes: Whatever else the trainer stores.
         replace: Whether an object store may have a manifest there already.
     """
     described = {array.name: {"shape": array.shape, "dtype": array.dtype.name} for array in arrays}
-    contents = {"format_version": FORMAT_VERSION, "arrays": described, "pieces": pieces} | notes
+    contents = {"format_version": FORMAT_VERSION, "arrays": described, "pieces": pieces}
+    contents |= {"depth": depth, **notes}
     data = json.dumps({"crc32": sealed.checksum(contents), "contents": contents}).encode()
     file = remote.join(folder, MANIFEST)
     if not remote.is_remote(file):
@@ -116,6 +205,7 @@ class Checkpoint:
         path: Its folder, which may be a URL.
         arrays: The stored arrays by name, without their values.
         pieces: The manifest's entry for each piece.
+        depth: How many saves ago the last one was that took no files over, which is 0 for that.
         notes: What the trainer stored besides arrays.
 
     Raises:
@@ -134,7 +224,14 @@ class Checkpoint:
             for name, array in contents.pop("arrays").items()
         }
         self.pieces: list[PieceEntry] = contents.pop("pieces")
+        for entry in self.pieces:
+            entry.setdefault("patches", [])
+        self.depth: int = contents.pop("depth", 0)
         self.notes: JsonObject = contents
+
+    def files(self) -> set[str]:
+        """The paths of its pieces and patches. Checkpoints that share a file give it one path."""
+        return {file for entry in self.pieces for file in files_of(entry)}
 
     def read(self, names: Iterable[str]) -> dict[str, HostArray]:
         """These arrays, whole."""
@@ -154,7 +251,7 @@ class Checkpoint:
         def copy_to_targets(entry: PieceEntry) -> None:
             values = None
             for target in targets_by_array[entry["array"]]:
-                shared = overlap(_index_of(entry), target.where)
+                shared = overlap(index_of(entry), target.where)
                 if shared is None:
                     continue
                 if values is None:
@@ -163,7 +260,7 @@ class Checkpoint:
                 target.values[in_target] = values[in_piece]
 
         wanted = [entry for entry in self.pieces if entry["array"] in targets_by_array]
-        with concurrent.futures.ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        with concurrent.futures.ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             list(pool.map(copy_to_targets, wanted))
 
     def _read_manifest(self) -> JsonObject:
@@ -177,6 +274,22 @@ class Checkpoint:
 
     def _read_piece(self, entry: PieceEntry) -> HostArray:
         array = self.arrays[entry["array"]]
+        shape = [len(axis) for axis in index_of(entry)]
+        values = np.frombuffer(self._read_checked(array, entry), array.dtype).reshape(shape)
+        if not entry["patches"]:
+            return values
+        values = values.copy()
+        # NumPy moves a row several times as quickly if it is a single element.
+        row = np.dtype((np.void, values[:1].nbytes))
+        rows = as_bytes(values).view(row)
+        for patch in entry["patches"]:
+            data = self._read_checked(array, patch)
+            count = patch["rows"]
+            positions = np.frombuffer(data, np.uint32, count, offset=count * row.itemsize)
+            rows[positions] = np.frombuffer(data, row, count)
+        return values
+
+    def _read_checked(self, array: Named, entry: PieceEntry | PatchEntry) -> bytes:
         try:
             data = self._read_file(entry["file"])
         except FileNotFoundError:
@@ -184,7 +297,7 @@ class Checkpoint:
         if google_crc32c.value(data) != entry["crc32c"]:
             raise self._damaged(f"{array.name!r} does not match its checksum")
         heartbeat.busy()
-        return np.frombuffer(data, array.dtype).reshape([len(axis) for axis in _index_of(entry)])
+        return data
 
     def _read_file(self, name: str) -> bytes:
         """A failing disk or store is no damage: it gets a second try, and then its own error."""
@@ -199,5 +312,5 @@ class Checkpoint:
         return DamagedError(f"The checkpoint {self.path} is damaged: {cause}.")
 
 
-def _index_of(entry: PieceEntry) -> Index:
+def index_of(entry: PieceEntry) -> Index:
     return tuple(range(*bounds) for bounds in entry["index"])

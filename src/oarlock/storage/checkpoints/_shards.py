@@ -3,14 +3,12 @@
 A state is given here as its *layout*: a `Sharded` for each of its device arrays, in order.
 """
 
-import concurrent.futures
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from oarlock._base.types import HostArray
-from oarlock.storage.checkpoints._disk import aligned_like
 from oarlock.storage.checkpoints._format import Checkpoint, Piece
 from oarlock.storage.regions import Named, Region, Sharded, Slices
 
@@ -29,41 +27,23 @@ def named_arrays(layout: Sequence[Sharded]) -> dict[str, Named]:
     return arrays
 
 
-class Snapshots:
-    """Makes host copies of what this process has to write. Each replaces the one before."""
-
-    def __init__(self, layout: Sequence[Sharded]) -> None:
-        self._layout = layout
-        #: By piece. They are kept, as touching new memory takes several times as long as the copy.
-        self._buffers: dict[int, HostArray] = {}
-
-    def take(self, arrays: Sequence[jax.Array]) -> list[Piece]:
-        """This process's pieces of the state. Training may go on once this returns."""
-        shards = [
-            (sharded, shard)
-            for sharded, array in zip(self._layout, arrays, strict=True)
-            for shard in array.addressable_shards
-            if shard.replica_id == 0
-        ]
-        for _, shard in shards:
-            shard.data.copy_to_host_async()
-        pieces: list[Piece] = []
-        for sharded, shard in shards:
-            values = np.asarray(shard.data)
-            for region in sharded.regions(shard.index):
-                if not region.is_copy:
-                    pieces += _cut_into_pieces(region, region.view(values))
-        if all(shard.device.platform != "cpu" for _, shard in shards):
-            return pieces
-        # On a CPU the pieces are views of the state itself, which the next step overwrites.
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            return list(pool.map(self._copy, range(len(pieces)), pieces))
-
-    def _copy(self, number: int, piece: Piece) -> Piece:
-        if number not in self._buffers:
-            self._buffers[number] = aligned_like(piece.values)
-        np.copyto(self._buffers[number], piece.values)
-        return piece._replace(values=self._buffers[number])
+def pieces_of(layout: Sequence[Sharded], arrays: Sequence[jax.Array]) -> list[Piece]:
+    """This process's pieces of a state. On a CPU they are views, which the next step overwrites."""
+    shards = [
+        (sharded, shard)
+        for sharded, array in zip(layout, arrays, strict=True)
+        for shard in array.addressable_shards
+        if shard.replica_id == 0
+    ]
+    for _, shard in shards:
+        shard.data.copy_to_host_async()
+    pieces: list[Piece] = []
+    for sharded, shard in shards:
+        values = np.asarray(shard.data)
+        for region in sharded.regions(shard.index):
+            if not region.is_copy:
+                pieces += _cut_into_pieces(region, region.view(values))
+    return pieces
 
 
 def restore(

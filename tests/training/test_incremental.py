@@ -1,0 +1,172 @@
+"""Checkpoints that write only the rows that have changed."""
+
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.storage.checkpoints import Checkpoint, _changes, _writer
+from tests.embedding.test_keys import keyed
+from tests.training.models import SGD, assert_equal, hook, mesh_of, saved
+from tests.training.test_checkpoints import cut, flip
+
+ROWS = 40_000
+TABLE = ol.Table("t", ROWS, 8, ol.optim.Adagrad(0.1, l2=0.01))
+
+
+def loss(params, batch, key):
+    return jax.numpy.sin(batch["vectors"]["x"] @ params + 1)
+
+
+def trainer_in(folder, table=TABLE, mesh=None, **options):
+    embedding = ol.Embedding({"x": ol.Feature(table)}, mesh)
+    options = {"save_every": 1, "steps_per_loop": 1, "keep": 99} | options
+    return ol.Trainer(loss, np.ones(8), SGD, embedding=embedding, folder=folder, **options)
+
+
+#: Each touches about 2% of the rows.
+BATCHES = [{"ids": {"x": x}} for x in np.random.default_rng(0).integers(ROWS, size=(30, 800))]
+
+
+def bits(trainer):
+    return jax.tree.map(np.array, jax.tree.leaves((trainer.params, trainer.tables)))
+
+
+def files(folder, step):
+    return sorted((folder / f"checkpoints/{step}").glob("process-*/*"))
+
+
+def written(folder, step):
+    """The bytes of a checkpoint that are in no earlier one."""
+    earlier = {file.stat().st_ino for n in range(step) for file in files(folder, n)}
+    return sum(x.st_size for x in map(os.stat, files(folder, step)) if x.st_ino not in earlier)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A run of 22 saves, and its state at each."""
+    folder, states = tmp_path_factory.mktemp("run"), {}
+    trainer = trainer_in(folder)
+    note = hook(after_loop=lambda trainer, record: states.update({trainer.step: bits(trainer)}))
+    trainer.train(BATCHES, max_steps=22, hooks=[note])
+    return trainer, folder, states
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    """The run up to step 4, as copies that share no file."""
+    later = shutil.ignore_patterns(*map(str, range(5, 23)))
+    return shutil.copytree(original[1], tmp_path / "run", ignore=later)
+
+
+def test_saves_write_the_touched_rows_under_l2_and_restore_every_bit(original):
+    trainer, folder, states = original
+    whole = written(folder, 1)
+    assert whole > ROWS * 72
+    shares = {step: written(folder, step) / whole for step in states}
+    assert [step for step, share in shares.items() if share > 0.025] == [1, 21]
+    for step in (2, 20, 21, 22):
+        trainer.restore(step)
+        assert_equal(bits(trainer), states[step])
+
+
+def test_a_checkpoint_outlives_all_others_and_a_resumed_run_builds_on_it(original, folder):
+    for step in (1, 2, 3):
+        shutil.rmtree(folder / f"checkpoints/{step}")
+    trainer = trainer_in(folder)
+    for step in (5, 6):
+        trainer.train(BATCHES, max_steps=step)
+        assert written(folder, step) < written(folder, 4) / 40
+    trainer.restore()
+    assert_equal(bits(trainer), original[2][6])
+
+
+@pytest.mark.parametrize("damage", [flip, cut, os.unlink])
+def test_a_damaged_patch_is_passed_over_with_all_that_build_on_it(original, folder, damage):
+    for step in (3, 4):
+        damage(max((x for x in files(folder, step) if x.name.endswith("-3")), key=os.path.getsize))
+    with pytest.warns(UserWarning, match="4 is damaged.*3 is damaged.*Using step 2"):
+        trainer = trainer_in(folder)
+    assert_equal(bits(trainer), original[2][2])
+
+
+def test_a_run_keeps_a_checkpoint_that_damage_to_a_shared_file_cannot_reach(
+    original, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_changes, "WHOLE_EVERY", 4)
+    trainer = trainer_in(tmp_path, keep=2)
+    trainer.train(BATCHES, max_steps=8)
+    assert saved(tmp_path) == ["4", "7", "8"]
+    flip(max(files(tmp_path, 8), key=os.path.getsize))
+    with pytest.warns(UserWarning, match="Using step 4"):
+        trainer.restore()
+    trainer.train(BATCHES, max_steps=6)
+    trainer.restore()
+    assert_equal(bits(trainer), original[2][6])
+
+
+def test_what_is_gone_or_cut_off_or_cannot_be_linked_is_written_again(
+    original, folder, monkeypatch
+):
+    def no_links(*_):
+        raise PermissionError
+
+    trainer = trainer_in(folder)
+    for step, mishap in [
+        (5, lambda: cut(max(files(folder, 4), key=os.path.getsize))),
+        (6, lambda: shutil.rmtree(folder / "checkpoints/5")),
+        (7, lambda: monkeypatch.setattr(os, "link", no_links)),
+    ]:
+        trainer.train(BATCHES, max_steps=step, hooks=[hook(begin=lambda _, act=mishap: act())])
+        trainer.restore(step)
+        assert_equal(bits(trainer), original[2][step])
+
+
+def test_what_is_not_copied_is_written_before_the_next_step(original, tmp_path, monkeypatch):
+    monkeypatch.setattr(_writer, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(_writer, "_COPIED_SHARE", 0.01)
+    trainer = trainer_in(tmp_path)
+    trainer.train(BATCHES, max_steps=3)
+    for step in (1, 2):
+        trainer.restore(step)
+        assert_equal(bits(trainer), original[2][step])
+
+
+def test_a_changed_row_that_is_not_finite_is_named_and_not_saved(tmp_path):
+    rate = lambda step: jax.numpy.where(step == 1, np.inf, 0.1)  # noqa: E731
+    trainer = trainer_in(tmp_path, ol.Table("t", ROWS, 8, ol.optim.SGD(rate)))
+    with pytest.raises(FloatingPointError, match=f"id {BATCHES[1]['ids']['x'].min()} of 'table/t/"):
+        trainer.train(BATCHES, max_steps=2)
+    assert saved(tmp_path) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        keyed(rows=ROWS, dim=8, optimizer=ol.optim.RowwiseAdagrad(0.1), initializer=None),
+        pytest.param(
+            ol.Table("t", ROWS, 8, ol.optim.Adam(0.1), sharding="columns", dtype="bfloat16"),
+            marks=pytest.mark.wide,
+        ),
+    ],
+    ids=["keys", "columns"],
+)
+def test_patches_of_shards_restore_on_one_device(tmp_path, table):
+    trainer = trainer_in(tmp_path, table, mesh_of(3))
+    trainer.train(BATCHES, max_steps=3)
+    assert Checkpoint(tmp_path / "checkpoints/3").depth == 2
+    assert written(tmp_path, 3) < written(tmp_path, 1) / 10
+    alone = trainer_in(tmp_path, table)
+    for read in ol.Embedding.weights, ol.Embedding.slots:
+        assert_equal(*(read(x.embedding, x.tables, "t") for x in (alone, trainer)))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("u1", 3), ("u2", 5), ("u4", 1), ("u4", 32)])
+def test_a_digest_shows_every_flipped_bit_and_a_negated_or_reversed_row(dtype, width):
+    row = np.random.default_rng(0).integers(2**31, size=width).astype(dtype)
+    flips = np.packbits(np.eye(8 * row.nbytes, dtype=np.uint8), axis=1).view(dtype)
+    rows = np.unique([row, row[::-1], row ^ flips.max(), *(row ^ flips)], axis=0)
+    assert len(np.unique(_changes._digests_of(rows))) == len(rows)
