@@ -65,7 +65,7 @@ def test_an_export_predicts_as_its_trainer_does_for_any_batch_size(exported):
         for size in (0, 1, 5, 4100):
             actual = model.predict(batches.take(batch, np.arange(size)))
             assert_close(actual, {name: values[:size] for name, values in expected.items()})
-    assert not model._tables["plain"].values.flags.owndata
+    assert not isinstance(model._tables["plain"].values, np.ndarray)
     program = jax.export.deserialize(bytearray((folder / "float/dense.stablehlo").read_bytes()))
     assert {"cpu", "cuda", "tpu"} <= set(program.platforms)
     assert b".py" not in program.mlir_module_serialized

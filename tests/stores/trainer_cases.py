@@ -13,6 +13,7 @@ import oarlock as ol
 from oarlock._base import mirror
 from oarlock.training import WarmStart, _lease, load_batch
 from tests.processes import launch, wait_until
+from tests.storage import test_versions as versions
 from tests.training import test_incremental as incremental
 from tests.training.models import (
     assert_close,
@@ -80,6 +81,18 @@ def test_the_store_copies_the_rows_that_have_not_changed(run, s3):
     first, second = (sum(n for name, n in sizes.items() if name.endswith(x)) for x in ("-1", "-2"))
     assert 0 < second < first / 40 and not s3.exists(f"{run}/checkpoints/1")
     assert_equal(incremental.bits(incremental.trainer_in(run)), incremental.bits(trainer))
+
+
+def test_a_version_of_an_export_uploads_only_its_changed_rows(run, s3):
+    trainer = incremental.trainer_in(None)
+    for version in (1, 2):
+        trainer.train(incremental.BATCHES, steps=1)
+        trainer.export(versions.vectors, incremental.BATCHES[0], f"{run}/{version}")
+    first, second = (s3.size(f"{run}/{version}/weights.safetensors") for version in (1, 2))
+    assert second < first / 35
+    s3.rm(f"{run}/1", recursive=True)
+    (expected,) = trainer.predict(versions.vectors, [versions.EVERY_ID])
+    assert_close(ol.serving.load(f"{run}/2").predict(versions.EVERY_ID), expected)
 
 
 def test_a_warm_start_fetches_only_what_it_takes(run, server):

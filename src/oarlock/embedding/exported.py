@@ -6,6 +6,7 @@ disk. These lookups run on the host, and give what `Embedding.lookup` would.
 
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
@@ -18,7 +19,9 @@ from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import quantization_levels
 from oarlock.embedding._state import State
 from oarlock.embedding.kernels import Levels
+from oarlock.embedding.keyed import KeyedStorage
 from oarlock.embedding.prepare import FeatureIds, bag_scales, check_feature_ids
+from oarlock.runtime.placing import to_host
 from oarlock.storage.exports import Rows
 
 
@@ -36,15 +39,49 @@ def describe(embedding: Embedding, state: State, feature: Feature) -> JsonObject
     }
 
 
-def rows_of(embedding: Embedding, state: State, table: str) -> Rows:
-    """Copies a table for an export. All processes call this together."""
-    if embedding.tables[table].keys is None:
-        return Rows(np.asarray(embedding.weights(state, table)))
-    keys = np.sort(embedding.keys(state, table).view(np.uint64))
-    # Of so many numbers, at least one is no key, and reads the shared row.
-    unknown = np.setdiff1d(np.arange(len(keys) + 1, dtype=np.uint64), keys, assume_unique=True)[:1]
-    read = embedding._tally(state, table).typed(np.concatenate([keys, unknown]))
-    return Rows(embedding.weights(state, table, read), keys=keys)
+def rows_of(
+    embedding: Embedding, state: State, table: str, *, int8: bool, is_version: bool
+) -> Rows:
+    """Copies a table for an export. All processes call this together.
+
+    Args:
+        embedding: Whose table it is.
+        state: Its values.
+        table: Its name.
+        int8: Whether to round it to 8 bits.
+        is_version: Whether the export is one of several versions. Any l2 decay then stays pending,
+            as it would change every row, unless what it depends on would outweigh 8-bit rows.
+    """
+    keys = ids = None
+    if embedding.tables[table].keys is not None:
+        keys = np.sort(embedding.keys(state, table).view(np.uint64))
+        # The first number that is no key reads the shared row.
+        unknown = np.count_nonzero(keys == np.arange(len(keys), dtype=np.uint64))
+        ids = embedding._tally(state, table).typed(np.append(keys, np.uint64(unknown)))
+    index = embedding._stack_index(table)
+    clock = state.clocks[index]
+    slots = embedding._engines[index].stack.slots.values()
+    if clock is None or not is_version or (int8 and not all(slot.per_row for slot in slots)):
+        rows = Rows(np.asarray(embedding.weights(state, table, ids)), keys=keys)
+    else:
+        exposed = _with_decay_as_slots(state, index)
+        parts = jax.device_get(embedding.slots(exposed, table, ids))
+        stamps = np.stack([parts["high"], parts["low"]], axis=1)
+        values = np.asarray(embedding.weights(exposed, table, ids))
+        rows = Rows(values, None, keys, to_host(clock), stamps, parts.get("accumulator"))
+    return rows.as_int8() if int8 else rows
+
+
+def _with_decay_as_slots(state: State, index: int) -> State:
+    """A state in which a stack's weights read as they are stored, and its stamps as two slots."""
+    storages, clocks = list(state.storages), list(state.clocks)
+    storage = storages[index]
+    rows = storage.rows if isinstance(storage, KeyedStorage) else storage
+    high, low = jax.jit(lambda stamps: (stamps[:, 0], stamps[:, 1]))(rows.stamps)
+    rows = rows._replace(slots=rows.slots | {"high": high, "low": low}, stamps=None)
+    storages[index] = storage._replace(rows=rows) if isinstance(storage, KeyedStorage) else rows
+    clocks[index] = None
+    return State(state.layout, storages, clocks, state.fences, state.step, state.seed)
 
 
 def dense_inputs(

@@ -23,6 +23,7 @@ from oarlock.embedding._state import State
 from oarlock.embedding.keyed import SHARED, KnownKeys, stored_shapes, unpacked
 from oarlock.embedding.planner import check_save_fits
 from oarlock.storage.checkpoints import Checkpoint, bytes_to_save
+from oarlock.storage.exports import decayed
 from oarlock.storage.regions import Named, Region, Sharded
 
 #: The stored name of `State.step`.
@@ -83,12 +84,8 @@ def decayed_weights(table: str, read: Callable[[str], HostArray | None]) -> Host
     size = rows_per_block(weights.shape[1])
     for start in range(0, len(weights), size):
         rows = slice(start, start + size)
-        # The clock and the stamps each have a high and a low part.
-        elapsed = (clock[0] - stamps[rows, :1]) + (clock[1] - stamps[rows, 1:])
-        if accumulator is not None:
-            elapsed = elapsed / np.sqrt(accumulator[rows].reshape(len(elapsed), -1))
-        block = weights[rows].astype(np.float32)
-        weights[rows] = block + block * np.expm1(-elapsed)
+        rates = None if accumulator is None else accumulator[rows]
+        weights[rows] = decayed(weights[rows].astype(np.float32), clock, stamps[rows], rates)
     return weights
 
 

@@ -37,7 +37,12 @@ class _Lookups(NamedTuple):
 
 
 def export(
-    run: Run, function: PredictionFunction, example: PyTree, out: remote.Location, int8: bool
+    run: Run,
+    function: PredictionFunction,
+    example: PyTree,
+    out: remote.Location,
+    int8: bool,
+    base: remote.Location | None,
 ) -> None:
     """Write the export. All processes call this together, and process 0 writes."""
     first_of(lambda: exports.check_unused(out))
@@ -45,7 +50,9 @@ def export(
     example, _ = batches.checked(example)
     example_values, _ = split_ids(example, model.embedding)
     named_values = by_name(example_values)
-    lookups = _lookups_of(run, example, int8)
+    lookups = _lookups_of(
+        run, example, int8, is_version=base is not None or exports.is_version(out)
+    )
     named_params = by_name({"params": run.state.params})
     params = {name: to_host(unwrap_prng_key(leaf)) for name, leaf in named_params.items()}
 
@@ -82,12 +89,12 @@ def export(
             # A server pads requests to a few sizes only if that cannot change a result.
             "pad_batches": run.steps.padding.is_harmless(dense_part, dense_part, params, parts),
         }
-        exports.write(out, description, lookups.tables, params, program)
+        exports.write(out, description, lookups.tables, params, program, base)
 
     first_of(write)
 
 
-def _lookups_of(run: Run, example: PyTree, int8: bool) -> _Lookups:
+def _lookups_of(run: Run, example: PyTree, int8: bool, is_version: bool) -> _Lookups:
     lookups = _Lookups({}, {}, {}, {})
     embedding = run.feeder.embedding
     if embedding is None:
@@ -107,8 +114,9 @@ def _lookups_of(run: Run, example: PyTree, int8: bool) -> _Lookups:
         description = exported.describe(embedding, run.state.tables, feature)
         lookups.descriptions[name] = description | {"path": paths[name]}
     for table in sorted({feature.table.name for feature in lookups.features.values()}):
-        rows = exported.rows_of(embedding, run.state.tables, table)
-        lookups.tables[table] = rows.as_int8() if int8 else rows
+        lookups.tables[table] = exported.rows_of(
+            embedding, run.state.tables, table, int8=int8, is_version=is_version
+        )
     return lookups
 
 

@@ -384,6 +384,7 @@ class Trainer:
         out: str | os.PathLike[str],
         *,
         int8: bool = False,
+        base: str | os.PathLike[str] | None = None,
     ) -> None:
         """Write a function and the `best_weights`, for `oarlock.serving.load`.
 
@@ -393,14 +394,18 @@ class Trainer:
             example: A batch of any size.
             out: A new or empty folder, or an s3:// or gs:// URL.
             int8: Stores the tables in 8 bits, in about a quarter of the room.
+            base: An earlier export, so that only the rows that differ from it are written. If `out`
+                is named by a number, the default is the version before it. Either export can still
+                be copied or deleted alone.
 
         Raises:
             FloatingPointError: A parameter is not finite.
-            ValueError: A table is not finite, `out` is in use, or the function needs one size.
+            ValueError: A table is not finite, `out` is in use, `base` is no export, or the
+                function needs one size.
         """
         with self.best_weights():
             self._run.check_finite()
-            export(self._run, function, example, out, int8)
+            export(self._run, function, example, out, int8, base)
 
     def _optimizer_describer(self) -> Callable[[], JsonObject]:
         # This does not capture the trainer, so that dropping the trainer frees its state at once.

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import safetensors
 
 from oarlock._base import remote
@@ -16,25 +15,21 @@ from oarlock._base.checks import check_format_version
 from oarlock._base.sealed import unsealed
 from oarlock._base.types import HostArray
 from oarlock.storage.exports._files import (
+    CHANGED,
     DESCRIPTION,
     FORMAT_VERSION,
     PROGRAM,
     WEIGHTS,
-    keys_name,
-    scales_name,
-    weights_name,
+    WEIGHTS_PART,
+    array_name,
+    earlier_file,
 )
+from oarlock.storage.exports._layers import Layer, table_in
 from oarlock.storage.exports._mapping import MappedFile
 from oarlock.storage.exports._rows import Rows
 
 #: From this version on, every byte is under a checksum.
 _FIRST_SEALED_VERSION = 3
-#: From the names in a safetensors file to NumPy's.
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-    for kind in ("float", "int", "uint")
-    for bits in (8, 16, 32, 64)
-}
 
 
 class _RefusedError(ValueError):
@@ -68,12 +63,7 @@ class Export:
         check_format_version(name, version, FORMAT_VERSION)
         with self.reading():
             self.description = unsealed(stored, is_required=version >= _FIRST_SEALED_VERSION)
-            # The library checks the file's layout, but it can only copy arrays out of it.
-            with safetensors.safe_open(path / WEIGHTS, "numpy"):
-                checksums = self.description.get("weights")
-                damaged = functools.partial(_damaged, name)
-                self._file = MappedFile(path / WEIGHTS, checksums, damaged)
-            self._arrays = _arrays_in(self._file)
+            self._layers = [self._open(*file) for file in self.weights_files().items()]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -93,21 +83,29 @@ class Export:
 
     def check_whole(self) -> None:
         """Check the parts that are otherwise checked only when they are used."""
-        self._file.check_whole()
+        for layer in self._layers:
+            layer.file.check_whole()
         self._serialized_program()
 
+    def weights_files(self) -> dict[str, str | None]:
+        """The checksums of each weights file by name, the oldest first. Old formats have none."""
+        earlier = self.description.get("earlier", [])
+        files = {earlier_file(number): checksums for number, checksums in enumerate(earlier)}
+        return files | {WEIGHTS: self.description.get("weights")}
+
+    def has_table(self, name: str) -> bool:
+        """Whether this version has a table. The files that it has taken over may have others."""
+        names = (array_name(name, WEIGHTS_PART), array_name(name, CHANGED + WEIGHTS_PART))
+        return not self._layers[-1].arrays.keys().isdisjoint(names)
+
     def table(self, name: str) -> Rows:
-        """A table's weights, which stay in the file."""
-        scales = self._arrays.get(scales_name(name))
-        keys = self._arrays.get(keys_name(name))
-        if keys is not None:
-            keys = self._file.copy(keys)
-        return Rows(self._arrays[weights_name(name)], scales, self._file, keys)
+        """A table's weights, which stay in their files."""
+        return table_in(self._layers, name)
 
     def params(self) -> dict[str, HostArray]:
         """Checked copies of the dense part's arrays, by name."""
         listed = self.description["params"]
-        params = {name: self._file.copy(self._arrays[name]) for name in listed}
+        params = {name: self._layers[-1].copy(name) for name in listed}
         # Versions 1 and 2 list each with a checksum of its own, and have none for the file.
         if isinstance(listed, dict):
             for name, checksum in listed.items():
@@ -130,6 +128,12 @@ class Export:
             ) from error
         return program
 
+    def _open(self, file: str, checksums: str | None) -> Layer:
+        # The library checks the file's layout, but it can only copy arrays out of it.
+        with safetensors.safe_open(self.path / file, "numpy"):
+            damaged = functools.partial(_damaged, self._name)
+            return Layer(MappedFile(self.path / file, checksums, damaged))
+
     def _serialized_program(self) -> bytearray:
         data = bytearray((self.path / PROGRAM).read_bytes())
         if zlib.crc32(data) != self.description["program"]:
@@ -139,16 +143,3 @@ class Export:
 
 def _damaged(name: remote.Location, cause: str) -> _RefusedError:
     return _RefusedError(f"{name} is damaged ({cause}). Export it again.")
-
-
-def _arrays_in(file: MappedFile) -> dict[str, HostArray]:
-    """Views of a safetensors file's arrays. It has the header's size, the header, and the data."""
-    header_end = 8 + int.from_bytes(file.copy(file.data[:8]).tobytes(), "little")
-    header = json.loads(file.copy(file.data[8:header_end]).tobytes())
-    header.pop("__metadata__", None)
-    arrays = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        data = file.data[header_end + start : header_end + end]
-        arrays[name] = data.view(jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
-    return arrays

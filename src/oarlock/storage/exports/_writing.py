@@ -1,6 +1,7 @@
 """Writes an export so that a failure or a kill leaves no export, and blocks no later one."""
 
 import contextlib
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
@@ -22,10 +23,8 @@ from oarlock.storage.exports._files import (
     PROGRAM,
     UNFINISHED,
     WEIGHTS,
-    keys_name,
-    scales_name,
-    weights_name,
 )
+from oarlock.storage.exports._increments import increment
 from oarlock.storage.exports._mapping import checksums_of
 from oarlock.storage.exports._rows import Rows
 
@@ -57,6 +56,7 @@ def write(
     tables: Mapping[str, Rows],
     params: Mapping[str, HostArray],
     program: jax.export.Exported,
+    base: remote.Location | None = None,
 ) -> None:
     """Write an export.
 
@@ -66,33 +66,32 @@ def write(
         tables: By table name.
         params: The dense part's arrays by name.
         program: The dense part, from `lowered`.
+        base: An export from which to take over the rows that have not changed. None is the version
+            before, if `location` is named by a number.
 
     Raises:
-        ValueError: The folder is in use, or a table has a weight that is not finite.
+        ValueError: The folder is in use, the base is no export, or a weight is not finite.
     """
     check_unused(location)
+    if base is not None and not remote.exists(remote.join(base, DESCRIPTION)):
+        raise ValueError(f"The base {base} is no export: it has no {DESCRIPTION}.")
     arrays = {name: np.asarray(values, order="C") for name, values in params.items()}
     for name, rows in tables.items():
         _check_finite(name, rows)
-        arrays[weights_name(name)] = np.ascontiguousarray(rows.values)
-        if rows.scales is not None:
-            arrays[scales_name(name)] = rows.scales
-        if rows.keys is not None:
-            arrays[keys_name(name)] = rows.keys
     serialized = bytes(program.serialize())
 
     marker = remote.join(location, UNFINISHED)
     remote.write(marker, b"")
-    for leftover in remote.names(location) - {UNFINISHED}:
-        remote.remove_file(remote.join(location, leftover))
+    _remove_all_but_the_marker(location)
     try:
+        added = increment(location, base, tables, sum(x.nbytes for x in arrays.values()))
         with remote.uploading(location) as folder:
-            _write_files(folder, arrays, serialized)
+            _write_files(folder, arrays | added.arrays, serialized)
             checksums = checksums_of(folder / WEIGHTS)
     except OSError:
         with contextlib.suppress(OSError):
-            if remote.names(location) == {UNFINISHED}:
-                remote.remove_file(marker)
+            _remove_all_but_the_marker(location)
+            remote.remove_file(marker)
         raise
     contents = {
         "format_version": FORMAT_VERSION,
@@ -100,6 +99,7 @@ def write(
         "params": list(params),
         "program": zlib.crc32(serialized),
         "weights": checksums,
+        "earlier": added.earlier,
         **description,
     }
     # The description goes last, because it is what makes the folder an export.
@@ -109,24 +109,26 @@ def write(
 
 def _write_files(folder: Path, arrays: dict[str, HostArray], program: bytes) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as on_failure:
-        for name in PROGRAM, WEIGHTS:
-            on_failure.callback((folder / name).unlink, missing_ok=True)
-        with naming(folder):
-            (folder / PROGRAM).write_bytes(program)
-        try:
-            safetensors.numpy.save_file(arrays, folder / WEIGHTS)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {folder}: {error}.") from None
-        # safetensors lets only the owner read, and a server seldom runs as the trainer did.
-        shutil.copymode(folder / PROGRAM, folder / WEIGHTS)
-        on_failure.pop_all()
+    with naming(folder):
+        (folder / PROGRAM).write_bytes(program)
+    try:
+        safetensors.numpy.save_file(arrays, folder / WEIGHTS)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {folder}: {error}.") from None
+    # safetensors lets only the owner read, and a server seldom runs as the trainer did.
+    shutil.copymode(folder / PROGRAM, folder / WEIGHTS)
+
+
+def _remove_all_but_the_marker(location: remote.Location) -> None:
+    for name in filter(_is_written_by_an_export, remote.names(location) - {UNFINISHED}):
+        remote.remove_file(remote.join(location, name))
 
 
 def _is_written_by_an_export(name: str) -> bool:
     # safetensors writes to a file such as .tmpAb12Cd first, and the description to .PID.NAME.
     is_partial = name.startswith(".tmp") or name.endswith(f".{DESCRIPTION}")
-    return is_partial or name in (UNFINISHED, PROGRAM, WEIGHTS, DESCRIPTION)
+    is_taken_over = re.fullmatch(r"earlier-[0-9]+\.safetensors", name) is not None
+    return is_partial or is_taken_over or name in (UNFINISHED, PROGRAM, WEIGHTS, DESCRIPTION)
 
 
 def _check_finite(table: str, rows: Rows) -> None:
