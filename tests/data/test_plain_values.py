@@ -1,8 +1,9 @@
+import numpy as np
 import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oarlock.data.cells import TEXT
+from oarlock.data.cells import TEXT, Cells
 from oarlock.data.plain_values import plain_cells
 from oarlock.data.spelling import canonical
 
@@ -10,6 +11,7 @@ KINDS = [
     st.text("-/:_01aAnN", max_size=4),
     st.sampled_from(["a", "007", "-0", "NULL", "True", "n/a", "", "a b", " a", "1.0", "1e+05"]),
     st.sampled_from([10**16, 1e16, 12, 12.0, 0.0, -0.0, 1e-4, 1e15, 2**70]),
+    st.text("-.019", max_size=4),
     st.integers(),
     st.floats(),
     st.floats(width=32),
@@ -25,4 +27,6 @@ KINDS = [
 def test_the_short_cuts_spell_values_as_arrow_does(values, repeats):
     text = pa.array([None if value is None else str(value) for value in values], TEXT)
     expected = canonical(text).to_pylist() * repeats
-    assert plain_cells(values * repeats).by_row().to_pylist() == expected
+    cells = plain_cells(values * repeats)
+    assert cells.by_row().to_pylist() == expected
+    np.testing.assert_array_equal(cells.numbers, Cells(cells.array, cells.codes).numbers)

@@ -3,6 +3,7 @@
 Parsing, hashing and looking up are done once for each distinct value, and then spread to the rows.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -26,6 +27,7 @@ SEPARATOR = "|"
 INNER_SEPARATOR = "\uffff"
 NUMBER_PATTERN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 _is_number = re.compile(NUMBER_PATTERN, re.ASCII).fullmatch
+_has_only_digits = re.compile(r"[-.0-9]*").fullmatch
 _MAX_THREADS = 8
 
 ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
@@ -111,7 +113,7 @@ class Cells:
             numeric_text = pc.if_else(is_number, self.values, None)
             numbers = pc.cast(numeric_text, pa.float64()).to_numpy(zero_copy_only=False)
         else:
-            numbers = np.array([float(x) if x and _is_number(x) else np.nan for x in self.values])
+            numbers = _parse_numbers(self.values)
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     @functools.cached_property
@@ -180,6 +182,15 @@ class ListItems(NamedTuple):
 
 #: Some rows of a table, by column name.
 Chunk: TypeAlias = Mapping[str, Cells]
+
+
+def _parse_numbers(values: Sequence[str | None]) -> NDArray[np.float64]:
+    # Of text with only these characters, `float` accepts just what the pattern does.
+    present = list(filter(None, values))
+    if len(present) == len(values) and _has_only_digits("".join(present)):
+        with contextlib.suppress(ValueError):
+            return np.fromiter(map(float, present), np.float64, len(values))
+    return np.array([float(x) if x and _is_number(x) else np.nan for x in values])
 
 
 def count_rows(chunk: Chunk) -> int:

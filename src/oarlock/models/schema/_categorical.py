@@ -1,6 +1,7 @@
 """Categorical features that are inferred from the data: a vocabulary, or else hash buckets."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
@@ -103,7 +104,8 @@ class CategoricalFeature:
         if self.buckets:
             return (1 + fingerprints(keys.array.fill_null("")) % self.buckets).astype(np.int32)
         if isinstance(keys.values, list) or not self.values:
-            return np.array([self._ids.get(key, UNKNOWN_ID) for key in keys.to_list()], np.int32)
+            ids = map(self._ids.get, keys.to_list(), itertools.repeat(UNKNOWN_ID))
+            return np.fromiter(ids, np.int32, len(keys.values))
         return self._id_by_index_position[self._index.find(keys.array) + 1]
 
     def count_values(self, cells: Cells, row_counts: Floats) -> ValueCounts:

@@ -1,4 +1,4 @@
-"""Adds to Uvicorn's connections the limits that keep slow or careless clients from holding on.
+"""Uvicorn's connections, with limits that keep slow or careless clients from holding on.
 
 Uvicorn itself waits for ever for a request to arrive and for an answer to be read, and takes
 headers of any size.
@@ -61,6 +61,34 @@ class _Parser(httptools.HttpRequestParser):
                 connection.parser = _Parser(connection)
 
 
+class _BufferedTransport:
+    """Sends the writes of one turn of the event loop together.
+
+    An answer's head and its body would otherwise cost a system call and a packet each.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_closing = transport.is_closing
+        self.abort = transport.abort
+        self._transport = transport
+        self._loop = loop
+        self._unsent: list[bytes] = []
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if not self.is_closing():
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
+
 class Connection(HttpToolsProtocol):
     """Is dropped if its client takes too long, or has waited longest when there are too many."""
 
@@ -77,6 +105,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.transport = _BufferedTransport(transport, self.loop)  # type: ignore[assignment]
         self._check_time()
         if len(self.connections) > self._max_connections:
             waiting = [x for x in self.connections if isinstance(x, Connection) and x._waits()]

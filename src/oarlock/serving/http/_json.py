@@ -18,7 +18,7 @@ class Response(NamedTuple):
 
 def parse_object(body: bytes) -> JsonObject:
     try:
-        parsed = pydantic_core.from_json(body, allow_inf_nan=True, cache_strings="keys")
+        parsed = pydantic_core.from_json(body, allow_inf_nan=True)
     except ValueError as error:
         if str(error).startswith("recursion limit"):
             raise Refusal(413, "The JSON is nested over 200 levels deep.") from None
