@@ -45,24 +45,35 @@ def write_visits(path, rows):
     path.write_text("".join(lines))
 
 
-def write_criteo(path, rows, seed):
-    """Tabs and no header: a label, 13 integers with gaps, and 26 long-tailed hex strings."""
+def write_criteo(path, rows, seed, with_interactions=False):
+    """Tabs and no header: a label, 13 integers with gaps, and 26 long-tailed hex strings.
+
+    With interactions, eight pairs of columns add the dot product of their values' hidden vectors,
+    and three pairs of integers add their product.
+    """
     rng, effects = np.random.default_rng(seed), np.random.default_rng(0).normal(0, 0.35, 2**16)
+    hidden_vectors = np.random.default_rng(1).normal(0, 0.45, (2**16, 4))
     digits = np.frombuffer(b"0123456789abcdef", "u1")[np.arange(256)[:, None] >> [4, 0] & 15]
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     with open(path, "wb") as file:
         for size in np.diff([*range(0, rows, 500_000), rows]):
             columns, logits = [], np.full(size, -1.3)
+            levels, vectors = [], []
             for i in range(13):
                 counts = rng.lognormal(i % 5, 1.5, size).astype(int)
                 columns.append(pyarrow.array(counts, mask=rng.random(size) < i % 4 * 0.15))
-                logits += effects[i] * (np.log1p(counts) - i % 5) / 2
+                levels.append((np.log1p(counts) - i % 5) / 2)
+                logits += effects[i] * levels[-1]
             for i, most in enumerate(np.geomspace(4, 1e7, 26)):
                 # Each rank's chance is about its inverse.
                 ids = ((most ** rng.random(size)).astype("u4") * 26 + i) * np.uint32(2654435761)
                 text = digits[ids.view("u1")].reshape(-1).view("S8")
                 columns.append(pyarrow.array(text, mask=rng.random(size) < (i % 6 == 0) * 0.3))
                 logits += effects[ids >> 16]
+                vectors.append(hidden_vectors[ids >> 16])
+            if with_interactions:
+                logits += sum((vectors[i] * vectors[2 * i + 3]).sum(1) for i in range(8))
+                logits += sum(0.5 * levels[i] * levels[i + 4] for i in (0, 1, 4))
             labels = (rng.random(size) < 1 / (1 + np.exp(-logits))).astype(int)
             table = pyarrow.table([labels, *columns], names=list(map(str, range(40))))
             pyarrow.csv.write_csv(table, file, options)
