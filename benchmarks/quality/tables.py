@@ -1,6 +1,6 @@
 """Writes each table as NAME.train.csv and NAME.test.csv. Runs in the peers' environment.
 
-python tables.py FLIGHTS_FOLDER OUT
+python tables.py DATA_FOLDER OUT
 """
 
 import json
@@ -13,6 +13,8 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 SAMPLE_ROWS = 10_000
+#: No default has been chosen by these tables. Keep it so, and report them apart.
+UNTUNED = "cells", "crashes", "lending", "stops-later", "voters"
 
 
 def packaged(package: str, path: str) -> Path:
@@ -27,6 +29,19 @@ def from_r(name: str) -> pd.DataFrame:
 def split(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     table = table.sample(frac=1, random_state=0)
     return table[len(table) // 5 :], table[: len(table) // 5]
+
+
+def split_by_time(table: pd.DataFrame, column: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    table = table.sort_values(column, kind="stable")
+    is_later = table[column] >= table[column].iloc[len(table) * 4 // 5]
+    return table[~is_later], table[is_later]
+
+
+def labelled(name: str, label: str, positive: object = None, drop: str = "") -> pd.DataFrame:
+    """A table of R's with its label as `y`, less the columns that would give that away."""
+    table = from_r(name).dropna(subset=label).drop(columns=drop.split())
+    values = table.pop(label)
+    return table.assign(y=values if positive is None else (values == positive).astype(int))
 
 
 def liked(ratings: pd.DataFrame) -> pd.DataFrame:
@@ -77,17 +92,21 @@ def click_log(rows: int) -> tuple[pd.DataFrame, np.ndarray]:
     return pd.DataFrame(dict(zip(names.split(), values, strict=True))), logits
 
 
-def main(flights: Path, out: Path) -> None:
+def main(data: Path, out: Path) -> None:
     described = {}
 
-    def write(name: str, parts: tuple[pd.DataFrame, ...], ids: str, **more: object) -> None:
+    def write(name: str, parts: tuple[pd.DataFrame, ...], ids: str = "", **more: object) -> None:
         for part, table in zip(("train", "test"), parts, strict=True):
             table.to_csv(out / f"{name}.{part}.csv", index=False)
         # Only the peers are told which integers are ids.
-        described[name] = {"ids": ids.split(), **more}
+        described[name] = {
+            "ids": ids.split(),
+            "task": "binary",
+            "is_untuned": name in UNTUNED,
+        } | more
 
     out.mkdir(parents=True, exist_ok=True)
-    parts = [pd.read_csv(flights / f"flights.{part}.csv.gz") for part in ("train", "test")]
+    parts = [pd.read_csv(data / f"flights.{part}.csv.gz") for part in ("train", "test")]
     for name, (train, test), ids in [
         ("flights", [part.rename(columns={"late": "y"}) for part in parts], "flight"),
         ("ml-100k", split(movielens_100k()), "user_id item_id zip_code"),
@@ -95,6 +114,26 @@ def main(flights: Path, out: Path) -> None:
     ]:
         write(name, (train, test), ids)
         write(f"{name}-10k", (train.sample(SAMPLE_ROWS, random_state=0), test), ids)
+    amazon = [pd.read_csv(data / f"amazon.{part}.csv.gz") for part in ("train", "test")]
+    write("amazon", amazon, " ".join(amazon[0].columns))
+    write("churn", split(labelled("modeldata/mlc_churn", "churn", "yes")))
+    lectures = from_r("lme4/InstEval").rename(columns={"y": "rating"})
+    write("lectures", split(liked(lectures)), "s d dept")
+    write("diamonds", split(labelled("ggplot2/diamonds", "price")), task="regression")
+    write("jobs", split(labelled("modeldata/hpc_data", "class")), task="multiclass")
+    write("cells", split(labelled("modeldata/cells", "class", "PS", drop="case")))
+    write("crashes", split(labelled("DAAG/nassCDS", "dead", "dead", drop="injSeverity caseid")))
+    write("lending", split(labelled("modeldata/lending_club", "Class", "bad")))
+    write("voters", split(labelled("stevedata/TV16", "votetrump", 1, drop="uid")))
+
+    flights = pd.concat(parts).rename(columns={"late": "y"})
+    spring = flights[flights.date.between("2013-03-01", "2013-05-31")]
+    write("flights-later", split_by_time(spring, "date"), "flight", is_dated=True)
+    ratings = split_by_time(movielens_100k().astype({"timestamp": int}), "timestamp")
+    write("ml-100k-later", ratings, "user_id item_id zip_code", is_dated=True)
+    stops = labelled("carData/MplsStops", "personSearch", "YES", drop="idNum vehicleSearch")
+    write("stops-later", split_by_time(stops, "date"), "policePrecinct", is_dated=True)
+
     log, logits = click_log(150_000)
     best = roc_auc_score(log.y[100_000:], logits[100_000:])
     ids = "user item advertiser topic site region device"

@@ -16,7 +16,6 @@ from oarlock.data.in_memory import as_chunk
 from oarlock.fitting._ranker import Ranker
 from oarlock.fitting.run_folder import RunFolder
 from oarlock.models.activations import sigmoid
-from oarlock.models.ranking.architecture import ids_by_table
 from oarlock.models.schema import ModelConstants, _version_2
 from tests.cli.clicks import write_visits
 from tests.training.models import mesh_of, records
@@ -33,11 +32,16 @@ def export(oarlock, folder, tmp_path):
 def test_an_export_predicts_as_the_trainer_does(oarlock, predict, folder, export):
     run, table = RunFolder(folder / "run"), pyarrow.csv.read_csv(folder / "train.csv")
     schema = run.schema()
-    trainer = Ranker(schema, run.config(), 3001).trainer(mesh_of(1), folder=run)
+    ranker = Ranker(schema, run.config(), 3001)
+    trainer = ranker.trainer(mesh_of(1), folder=run)
     trainer.restore("best")
     encoded = schema.encode(as_chunk(table, schema.columns))
-    ids, others = ids_by_table(encoded), {name: encoded[name] for name in ("weights", "positions")}
-    (logits,) = trainer.predict(lambda dense, batch: dense(batch).mean(1), [others | {"ids": ids}])
+    others = {name: encoded[name] for name in ("weights", "positions")}
+    (logits,) = trainer.predict(
+        lambda dense, batch: dense(batch["vectors"], batch["positions"]).mean(1),
+        [others | {"ids": ranker.tables.ids(encoded)}],
+    )
+    ids = ranker.tables.layout.stacked_ids(encoded)
     expected = sigmoid(logits[:, 0])
 
     with jax.default_device(jax.devices("cpu")[0]):

@@ -101,7 +101,7 @@ def test_every_declared_feature_trains_and_serves(tmp_path):
     columns |= {"seen": [f"i{a}|i{b}" for a, b in seen], "times": times.tolist(), "y": score > 0}
     table = pa.table(columns)
     model = ol.fit(table[:4000], "y", config=tmp_path / "c.toml")
-    assert model.schema.feature_offsets.tolist() == [0, 0, 6, 56, 62, 64, 1064]
+    assert list(model.schema.table_sizes.values()) == [6, 50, 6, 2, 1000]
     model.export(tmp_path / "model")
     (tmp_path / "items.txt").unlink()
     served = ol.serving.load(tmp_path / "model")

@@ -208,12 +208,11 @@ def test_a_small_start_does_not_hold_a_large_day_back(tmp_path):
 
     # Wider priors change the weights' units, and no prediction.
     wider = dataclasses.replace(small.schema, prior_stds=[0.9] * len(small.schema.prior_stds))
-    network, weights = rescale(
-        small.network, small.tables["views"].values, small.architecture, wider
-    )
-    same = dataclasses.replace(
-        small, schema=wider, network=network, tables={"views": Rows(weights)}
-    )
+    places = small.layout.places.items()
+    tables = {name: small.tables[stack].values[rows] for name, (stack, rows) in places}
+    network, tables = rescale(small.network, tables, small.architecture, wider)
+    stacks = {name: Rows(values) for name, values in small.layout.stacked(tables).items()}
+    same = dataclasses.replace(small, schema=wider, network=network, tables=stacks)
     np.testing.assert_allclose(same.predict(later), small.predict(later), atol=1e-6)
 
 

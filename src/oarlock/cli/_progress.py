@@ -146,10 +146,7 @@ def _table_of_columns(job: Job) -> Table:
 
 def _describe_crosses(stage: Stage) -> str:
     schema = stage.schema
-    names = [
-        " x ".join(schema.name_of(factor.feature) for factor in cross.factors)
-        for cross in schema.crosses[:_SHOWN_CROSSES]
-    ]
+    names = [schema.name_of_cross(cross) for cross in schema.crosses[:_SHOWN_CROSSES]]
     if len(schema.crosses) > _SHOWN_CROSSES:
         names.append("...")
     verb = "Keeping" if stage.config.init_from else "Found"

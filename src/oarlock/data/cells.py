@@ -8,10 +8,9 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -28,16 +27,12 @@ INNER_SEPARATOR = "\uffff"
 NUMBER_PATTERN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 _is_number = re.compile(NUMBER_PATTERN, re.ASCII).fullmatch
 _has_only_digits = re.compile(r"[-.0-9]*").fullmatch
-_MAX_THREADS = 8
 
 ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
 Mask: TypeAlias = NDArray[np.bool_]
 Integers: TypeAlias = NDArray[np.integer]
 Floats: TypeAlias = NDArray[np.floating]
 TimePart: TypeAlias = Literal["day", "weekday", "hour"]
-
-_Input = TypeVar("_Input")
-_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +75,7 @@ class Cells:
         if is_used.all():
             return self
         new_codes = np.cumsum(is_used, dtype=np.int32) - 1
-        return Cells(self.array.filter(is_used), new_codes[self.codes])
+        return Cells(self.array.filter(is_used), new_codes.take(self.codes))
 
     @functools.cached_property
     def array(self) -> pa.Array:
@@ -198,7 +193,17 @@ def count_rows(chunk: Chunk) -> int:
 
 
 def select_rows(chunk: Chunk, rows: Mask | Integers) -> Chunk:
-    return {name: cells[rows] for name, cells in chunk.items()}
+    positions = np.flatnonzero(rows) if rows.dtype == bool else rows
+    selected = {name: Cells(x.values, x.codes.take(positions)) for name, x in chunk.items()}
+    # Most rows have most of the values, and then it does not pay to look for the others.
+    if chunk and len(positions) < count_rows(chunk) / 2:
+        return {name: cells.compacted() for name, cells in selected.items()}
+    return selected
+
+
+def evenly_spaced(rows: int, max_rows: int) -> NDArray[np.intp]:
+    """Returns the positions of at most `max_rows` rows, from all over."""
+    return np.arange(0, rows, max(1, math.ceil(rows / max_rows)))
 
 
 def describe_share(count: int, total: int, example: str) -> str:
@@ -223,9 +228,3 @@ def text_buffers(text: pa.Array) -> TextBuffers:
     _, offset_buffer, data = text.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(text) + 1, 8 * text.offset)
     return TextBuffers(data[offsets[0] : offsets[-1]].to_pybytes(), offsets - offsets[0])
-
-
-def in_parallel(function: Callable[[_Input], _Output], columns: Iterable[_Input]) -> list[_Output]:
-    """Maps a function over columns in threads, which pays as Arrow and NumPy release the GIL."""
-    with ThreadPoolExecutor(min(pa.cpu_count(), _MAX_THREADS)) as pool:
-        return list(pool.map(function, columns))

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.data.cells import Cells, Chunk, count_rows, in_parallel
+from oarlock.data.cells import Cells, Chunk, count_rows
 from oarlock.data.scratch import Extent, ScratchFile
+from oarlock.data.threads import in_parallel
 
 #: A sample has at most this many rows and cells, so that it is quick to work on in memory.
 _MAX_SAMPLE_ROWS = 400_000
@@ -106,4 +107,4 @@ def _to_batch(cells: Cells) -> pa.RecordBatch:
 
 
 def _from_batch(batch: pa.RecordBatch) -> Cells:
-    return Cells(batch["values"].flatten(), batch["codes"].flatten().to_numpy())
+    return Cells(batch["values"].values, batch["codes"].values.to_numpy())

@@ -11,7 +11,6 @@ import pyarrow as pa
 from oarlock._base.checks import check_choice, check_integer, suggest
 from oarlock.data._arrow_store import ArrowStore
 from oarlock.data._casts import CellError, arrow_schema, cast
-from oarlock.data.cells import in_parallel
 from oarlock.data.scanning import Stretch, join_small
 from oarlock.data.shuffling import Batches, Boundaries
 from oarlock.data.sources import (
@@ -26,6 +25,7 @@ from oarlock.data.sources import (
     format_of,
     open_source,
 )
+from oarlock.data.threads import in_parallel
 
 #: A column that marks the rows without any cell. No table has a column without a name.
 _IS_BLANK = ""

@@ -1,7 +1,7 @@
 """Reads several sources as one stream of chunks, and checks the labels and weights in it."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oarlock._base import notices
-from oarlock.data.cells import Cells, Chunk, Mask, count_rows, in_parallel, select_rows
+from oarlock.data.cells import Cells, Chunk, Mask, count_rows, select_rows
 from oarlock.data.notations import NA, STANDARD, Notations
 from oarlock.data.sources import MAX_BYTES, ColumnError, Source, chunk_rows
 from oarlock.data.spelling import as_cells
+from oarlock.data.threads import in_parallel, read_ahead
 
 _MAX_WEIGHT = 1e30
 #: Tables are no longer joined once they have this size together.
@@ -51,7 +52,7 @@ class Stretch(NamedTuple):
         return self.locate(int(is_chosen.argmax()))
 
 
-def join_small(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+def join_small(stretches: Iterable[Stretch]) -> Generator[Stretch, None, None]:
     """Joins neighbours of the same types, since each costs many calls however few rows it has."""
     pending: list[Stretch] = []
     rows = size = 0
@@ -171,7 +172,7 @@ def _stretches(
         if not has_rows:
             raise ValueError(f"{sources[0].name} is empty: it has a header but no rows.")
 
-    return join_small(of_each_source())
+    return read_ahead(join_small(of_each_source()))
 
 
 def _spell(stretch: Stretch, columns: Sequence[str], notations: Notations) -> Chunk:

@@ -21,8 +21,9 @@ from oarlock.fitting._ranker import dense_step
 from oarlock.fitting.ingest import LABEL
 from oarlock.models.heads import BinaryHead
 from oarlock.models.ranking.families import FAMILIES
-from oarlock.models.ranking.network import VECTORS, Network, NetworkSpec
-from oarlock.models.schema import CATEGORICAL, ITEM_WEIGHTS, POSITIONS, ModelConstants
+from oarlock.models.ranking.layout import MAIN_STACK, Input
+from oarlock.models.ranking.network import Network, NetworkSpec
+from oarlock.models.schema import POSITIONS, ModelConstants
 
 _FORMAT_VERSION = 1
 _MAX_TABLES = 4096
@@ -118,16 +119,18 @@ def _describe(job: _ListedJob) -> tuple[dict[str, Feature], Traffic]:
 def _dense_step(job: _ListedJob, tables_by_dim: Counter[int], rows: int) -> tuple[PyTree, ...]:
     """Describes a ready model on the pooled vectors. Narrow ones are projected to the widest."""
     width = max(tables_by_dim)
+    # One column of each vector is its linear weight. To the network, they are like one sequence.
+    dim = width - 1 if FAMILIES[job.model].interaction else 0
+    width = dim + 1
+    count = tables_by_dim.total()
     spec = NetworkSpec(
-        # One column of each vector is its linear weight.
-        family=job.model if width > 1 else "linear",
-        dim=width - 1,
+        family=job.model if dim else "linear",
         hidden=tuple(job.hidden),
         members=1,
         outputs=1,
-        num_single=tables_by_dim.total(),
-        bag_sizes=(),
+        inputs=(Input(0, MAIN_STACK, MAIN_STACK, MAIN_STACK, dim, range(count), None, count),),
         num_numeric=job.numbers,
+        numeric_dim=dim,
         prior_stds=(1.0,) * (tables_by_dim.total() + job.numbers),
         constants=ModelConstants(),
     )
@@ -138,18 +141,17 @@ def _dense_step(job: _ListedJob, tables_by_dim: Counter[int], rows: int) -> tupl
         batch: dict[str, PyTree],
     ) -> jax.Array:
         network, projections = params
-        fields = [x @ projections[dim] if dim < width else x for dim, x in vectors.items()]
-        outputs = network(batch | {VECTORS: {CATEGORICAL: jnp.concatenate(fields, 1)}})
+        fields = [x @ projections[dim] if dim != width else x for dim, x in vectors.items()]
+        outputs = network({MAIN_STACK: jnp.concatenate(fields, 1)}, batch[POSITIONS])
         return BinaryHead.loss(outputs, batch[LABEL]).mean()
 
     def floats(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     network = jax.eval_shape(lambda: Network(jax.random.key(0), spec))
-    projections = {dim: floats(dim, width) for dim in tables_by_dim if dim < width}
+    projections = {dim: floats(dim, width) for dim in tables_by_dim if dim != width}
     vectors = {dim: floats(rows, count, dim) for dim, count in tables_by_dim.items()}
     batch = {
-        ITEM_WEIGHTS: floats(rows, 0),
         POSITIONS: floats(rows, job.numbers),
         LABEL: floats(rows, 1),
     }

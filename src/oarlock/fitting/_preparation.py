@@ -107,12 +107,19 @@ def prepare_job(
             elif parent is not None:
                 draft = _draft_retrain(dataset, parent)
             else:
-                draft = _draft_new(dataset, sources[0])
+                fitted = ingest.fit_first_schema(dataset, config.min_count is None)
+                dataset = dataclasses.replace(
+                    dataset, config=dataset.config.replace(min_count=fitted.min_count)
+                )
+                draft = _draft_new(fitted, sources[0])
             first = _first_stage(dataset, draft, stored, parent, encoded_file)
 
             final = None
-            has_untrained_rows = (dataset.holdout.folds == VALIDATE_ONLY).any()
-            if has_untrained_rows and not is_version_2 and not (stored and stored.is_finished):
+            held_out_rows = int((dataset.holdout.folds == VALIDATE_ONLY).sum())
+            has_final = _defaults.has_final_stage(
+                dataset.holdout.kind, dataset.store.rows, held_out_rows
+            )
+            if has_final and not is_version_2 and not (stored and stored.is_finished):
                 stored_final = None if stored is None else stored.final
                 final = _final_stage(dataset, first, stored_final, encoded_file)
         yield Job(
@@ -125,8 +132,7 @@ def prepare_job(
         )
 
 
-def _draft_new(dataset: Dataset, first_source: Source) -> _Draft:
-    fitted = ingest.fit_first_schema(dataset)
+def _draft_new(fitted: ingest.FirstSchema, first_source: Source) -> _Draft:
     schema = fitted.schema
     if not first_source.has_header:
         schema = dataclasses.replace(schema, headerless_columns=len(first_source.columns))
@@ -197,6 +203,7 @@ def _first_stage(
     elif parent is None:
         summary = dataclasses.replace(draft.past.summary, rows=rows)
         evidence = Evidence(examples.row_counter.result(summary.drift), summary)
+        config = _defaults.for_columns(config, schema)
         schema = dataclasses.replace(schema, constant=examples.train_only_labels.best_constant())
     else:
         evidence = _add_evidence(draft.past, examples)

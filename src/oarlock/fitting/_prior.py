@@ -10,7 +10,6 @@ that start, and it goes on as plain Adagrad, which is stable for any data.
 """
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 from typing import NamedTuple
 
 import equinox as eqx
@@ -18,18 +17,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oarlock._base.batches import IDS
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, PyTree
-from oarlock.data.cells import Floats, Integers
+from oarlock.data.cells import Integers
 from oarlock.data.record_store import RecordStore
 from oarlock.embedding.stored import STEP, stored_name
 from oarlock.fitting._parent import Parent
 from oarlock.fitting._ranker import Ranker
 from oarlock.fitting.ingest import NEW_ROW, old_rows
 from oarlock.models.ranking.architecture import Architecture
+from oarlock.models.ranking.layout import pool
 from oarlock.models.ranking.model import ReadyModel
-from oarlock.models.ranking.network import VECTORS, Network
+from oarlock.models.ranking.network import Network
 from oarlock.models.schema import CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS, UNKNOWN_ID, Schema
 from oarlock.runtime.messages import first_of
 from oarlock.training import WarmStart
@@ -50,7 +49,7 @@ class _Curvatures(NamedTuple):
 
     #: By the name of each dense array, the mean over its weights.
     params: dict[str, float]
-    #: By table, for each feature or cross, a number for each column of its rows.
+    #: By table, a number for each column of its rows: once, or for each of the crosses.
     tables: dict[str, list[list[float]]]
 
 
@@ -67,9 +66,7 @@ def warm_start(parent: Parent, ranker: Ranker, rows: RecordStore) -> WarmStart:
     tables = {name: _grow_table(model, name, sources[name], schema) for name in sources}
     network = model.network.shifted(parent.logit_shift(ranker.config))
     if schema.prior_stds != model.schema.prior_stds:
-        network, tables[CATEGORICAL] = rescale(
-            network, tables[CATEGORICAL], model.architecture, schema
-        )
+        network, tables = rescale(network, tables, model.architecture, schema)
     # One process measures, since the last bits may differ between two kinds of CPU.
     curvatures = _Curvatures(*first_of(lambda: _measure_curvatures(network, tables, ranker, rows)))
     # Without a penalty, a new row's first step would divide by 0.
@@ -94,77 +91,91 @@ def warm_start(parent: Parent, ranker: Ranker, rows: RecordStore) -> WarmStart:
 
 
 def rescale(
-    network: Network, table: HostArray, architecture: Architecture, schema: Schema
-) -> tuple[Network, HostArray]:
-    """Returns a network and a categorical table that predict the same under the schema's priors."""
+    network: Network, tables: Mapping[str, HostArray], architecture: Architecture, schema: Schema
+) -> tuple[Network, dict[str, HostArray]]:
+    """Returns a network and tables that predict the same under the schema's priors."""
     spec = architecture.network_spec(schema)
-    factors = network.spec.column_scales() / spec.column_scales()
-    # The prior of a list feature is not measured, so it has not changed.
-    feature_factors = np.ones((len(schema.categorical), factors.shape[1]), np.float32)
-    feature_factors[: schema.num_single] = factors[: schema.num_single]
-    curves = np.asarray(network.curves) * factors[spec.num_fields - spec.num_numeric :, :, None]
+    scales = zip(network.spec.column_scales(), spec.column_scales(), strict=True)
+    factors = [old / new for old, new in scales]
+    scaled = dict(tables)
+    first_field = 0
+    for given in spec.inputs:
+        # The prior of a list feature is not measured, so it has not changed.
+        if given.weights is None:
+            scaled[given.table] = tables[given.table] * factors[first_field]
+        first_field += given.fields
+    curves = np.asarray(network.curves)
+    curves = curves * np.reshape(factors[first_field:], (*curves.shape[:2], 1)).astype(np.float32)
     weights = jax.tree.leaves(eqx.tree_at(lambda old: old.curves, network, curves))
     rescaled = jax.tree.unflatten(jax.tree.structure(architecture.network_shapes(schema)), weights)
-    return rescaled, table * _spread_to_rows(schema, CATEGORICAL, feature_factors)
+    return rescaled, scaled
 
 
 def _grow_table(model: ReadyModel, table: str, sources: Integers, schema: Schema) -> HostArray:
     """A new value starts from the unknown row, which is what the model has made of it so far."""
-    unknown = np.array([rows.start + UNKNOWN_ID for rows in model.schema.row_ranges(table)], int)
-    starting_rows = np.where(sources == NEW_ROW, _spread_to_rows(schema, table, unknown), sources)
-    return model.tables[table].take(starting_rows)
+    starts = model.schema.cross_offsets[:-1] if table == CROSSES else np.zeros(1, int)
+    unknown = _spread_to_rows(schema, table, starts + UNKNOWN_ID)
+    stack, rows = model.layout.places[table]
+    return model.tables[stack].take(rows.start + np.where(sources == NEW_ROW, unknown, sources))
 
 
 def _spread_to_rows(schema: Schema, table: str, values: HostArray) -> HostArray:
-    """Repeats a value of each feature, or of each cross, for all of its rows in the table."""
-    result = np.zeros((schema.table_sizes[table], *values.shape[1:]), values.dtype)
-    for number, rows in enumerate(schema.row_ranges(table)):
-        result[rows] = values[number]
-    return result
+    """Repeats a table's one value for all its rows, or each cross's value for its own."""
+    counts = np.diff(schema.cross_offsets) if table == CROSSES else schema.table_sizes[table]
+    return np.repeat(values, counts, axis=0)
 
 
 def _measure_curvatures(
     network: Network, tables: Mapping[str, HostArray], ranker: Ranker, rows: RecordStore
 ) -> _Curvatures:
-    schema = ranker.schema
-    batch = ranker.training_batches(rows, _PROBE_ROWS, epoch=0)[0]
+    inputs = network.spec.inputs
+    batch = ranker.shuffled(rows, _PROBE_ROWS, epoch=0, convert=dict)[0]
     # With one shape for all data, the program comes from the compilation cache.
     batch = jax.tree.map(lambda x: x[np.arange(_PROBE_ROWS) % len(x)], batch)
-    inputs = {name: batch[name] for name in (ITEM_WEIGHTS, POSITIONS)}
-    vectors = {name: tables[name][ids] for name, ids in batch[IDS].items()}
-    measured = _gauss_newton_diagonal(network, vectors, inputs, schema.head.loss_curvature)
+    by_stack: dict[str, list[HostArray]] = {}
+    for given in inputs:
+        ids = batch[CATEGORICAL][:, given.ids]
+        by_stack.setdefault(given.stack, []).append(tables[given.table][ids])
+    vectors = {stack: np.concatenate(parts, axis=1) for stack, parts in by_stack.items()}
+    if CROSSES in tables:
+        vectors[CROSSES] = tables[CROSSES][batch[CROSSES]]
+    measured = _gauss_newton_diagonal(
+        network, vectors, batch[ITEM_WEIGHTS], batch[POSITIONS], ranker.schema.head.loss_curvature
+    )
     of_params, of_ids = jax.device_get(measured)
 
-    # A list's curvature is for a whole item, and not for the share that each has of its list.
-    item_shares = np.square(batch[ITEM_WEIGHTS]).mean(0)
-    shares = np.append(np.ones(schema.num_single), item_shares)
-    of_features: list[Floats] = []
-    for start, end in pairwise(np.cumsum([0, *schema.id_widths])):
-        total_share = max(shares[start:end].sum(), 1e-6)
-        of_features.append(of_ids[CATEGORICAL][start:end].sum(0) / total_share)
-    # A model of numbers alone has no features here, but still has a table of one row.
-    of_tables = {CATEGORICAL: np.array(of_features or of_ids[CATEGORICAL]).tolist()}
-    if schema.crosses:
+    of_tables = {name: [[0.0] * values.shape[1]] for name, values in tables.items()}
+    starts = dict.fromkeys(by_stack, 0)
+    for given in inputs:
+        own = slice(starts[given.stack], starts[given.stack] + len(given.ids))
+        starts[given.stack] = own.stop
+        # A list's curvature is for a whole item, and not for the share that each has of its list.
+        share = 1.0
+        if given.weights is not None:
+            share = max(np.square(batch[ITEM_WEIGHTS][:, given.weights]).mean(0).sum(), 1e-6)
+        of_tables[given.table] = [(of_ids[given.stack][own].sum(0) / share).tolist()]
+    if CROSSES in tables:
         of_tables[CROSSES] = of_ids[CROSSES].tolist()
     named = by_name({"params": of_params})
     return _Curvatures({name: float(value) for name, value in named.items()}, of_tables)
 
 
-@jax.jit(static_argnums=3)
+@jax.jit(static_argnums=4)
 def _gauss_newton_diagonal(
     network: Network,
     vectors: dict[str, jax.Array],
-    inputs: dict[str, jax.Array],
+    item_weights: jax.Array,
+    positions: jax.Array,
     loss_curvature: Callable[[jax.Array], jax.Array],
 ) -> tuple[Network, dict[str, jax.Array]]:
     """Estimates the diagonal of the loss's Gauss-Newton matrix for one row, which needs no labels.
 
     Returns:
-        The mean over each of the network's arrays, and by table an array of shape [ids, width].
+        The mean over each of the network's arrays, and by stack an array of shape [ids, width].
     """
 
     def forward(network: Network, vectors: dict[str, jax.Array]) -> jax.Array:
-        return network(inputs | {VECTORS: vectors})
+        return network.from_stacked(pool(network.spec.inputs, vectors, item_weights), positions)
 
     outputs, backward = jax.vjp(forward, network, vectors)
     scales = jnp.sqrt(loss_curvature(outputs))

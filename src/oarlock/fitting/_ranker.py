@@ -20,24 +20,34 @@ from oarlock.cost import Traffic
 from oarlock.data.cells import Floats
 from oarlock.data.record_store import Records, RecordStore
 from oarlock.data.shuffling import Batches, Boundaries
-from oarlock.embedding import Embedding, Feature, Table
+from oarlock.embedding import Embedding, Feature
+from oarlock.fitting._tables import Tables
 from oarlock.fitting.config import Config, Hyperparameters
 from oarlock.fitting.ingest import FOLD, LABEL, WEIGHT, Drift
 from oarlock.fitting.ingest.splits import out_of_fold_mean
 from oarlock.models.evaluation import Evaluator
-from oarlock.models.ranking.architecture import Architecture, ids_by_table
-from oarlock.models.ranking.network import VECTORS, Network
-from oarlock.models.schema import CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS, Encoded, Schema
+from oarlock.models.ranking.architecture import Architecture
+from oarlock.models.ranking.network import Network
+from oarlock.models.schema import (
+    CATEGORICAL,
+    CROSSES,
+    ITEM_WEIGHTS,
+    POSITIONS,
+    UNKNOWN_ID,
+    Encoded,
+    Schema,
+)
 from oarlock.optim import Adagrad
 from oarlock.runtime.batching import LARGEST
 from oarlock.training import Trainer
 
-#: The fields of stored records, with the ids of the two tables moved under `IDS`.
+#: The fields of stored records, with the features' ids moved under `IDS`.
 Batch: TypeAlias = dict[str, PyTree]
 #: In a retrain, the field of a validation row that has the previous model's outputs.
 PREVIOUS_OUTPUTS = "previous"
 
-_TABLE_INITIAL_STD = 0.01
+#: The key under which the trainer adds the looked-up rows to a batch.
+_VECTORS = "vectors"
 #: At the full learning rate, weight decay would shrink an MLP's first layer by e in one epoch, or
 #: in this many steps if an epoch has fewer.
 _MIN_DECAY_STEPS = 100
@@ -54,6 +64,7 @@ class Ranker:
         first_step: Where the optimizers' counts start.
         drift: What training prepares the model for in later rows.
         is_update: Whether it starts from a model, whose evidence then replaces the penalties.
+        has_stacked_tables: Whether it resumes a run of format version 2.
     """
 
     schema: Schema
@@ -62,6 +73,7 @@ class Ranker:
     first_step: int = 0
     drift: Drift = dataclasses.field(default_factory=Drift)
     is_update: bool = False
+    has_stacked_tables: bool = False
 
     @functools.cached_property
     def settings(self) -> Hyperparameters:
@@ -70,6 +82,10 @@ class Ranker:
     @functools.cached_property
     def architecture(self) -> Architecture:
         return self.config.architecture()
+
+    @functools.cached_property
+    def tables(self) -> Tables:
+        return Tables(self.architecture.layout(self.schema), self.has_stacked_tables)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -104,7 +120,6 @@ class Ranker:
         return Embedding(self.features(), mesh, traffic=self.traffic())
 
     def features(self) -> dict[str, Feature]:
-        """Returns one unpooled feature for each of the model's tables."""
         settings = self.settings
         members = self.architecture.members
         # The loss is a mean over rows and members, so one row's gradient shrinks with both.
@@ -113,17 +128,16 @@ class Ranker:
             initial_accumulator_value=(0.1 / settings.batch_size / members) ** 2,
             l2=0 if self.is_update else settings.l2 / members,
         )
-        initializer = jax.nn.initializers.normal(_TABLE_INITIAL_STD)
-        return {
-            name: Feature(Table(name, rows, width, optimizer, initializer=initializer))
-            for name, (rows, width) in self.architecture.table_shapes(self.schema).items()
-        }
+        return self.tables.features(optimizer)
 
     def traffic(self) -> Traffic:
-        """Describes a step to the planner."""
+        """Describes a step to the planner. It is told that every list is as long as can be."""
+        inputs = self.tables.layout.inputs
+        lists = [given for given in inputs if given.weights is not None]
         return Traffic(
             batch_size=self.settings.batch_size,
-            vectors_per_example=self._ids_per_row(),
+            ids_per_example={given.name: len(given.ids) for given in lists if given.fields == 1},
+            vectors_per_example=self._unpooled_lengths(),
             dense=self._dense_step,
         )
 
@@ -131,21 +145,33 @@ class Ranker:
 
     def epochs(self, store: RecordStore) -> Callable[[int], Sequence[Batch]]:
         """Returns the trainer's data: a function from an epoch to its batches."""
-        return functools.partial(self.training_batches, store, self.settings.batch_size)
+        return lambda epoch: self.shuffled(store, self.settings.batch_size, epoch, self._with_ids)
 
-    def training_batches(self, store: RecordStore, size: int, epoch: int) -> Sequence[Batch]:
+    def shuffled(
+        self, store: RecordStore, size: int, epoch: int, convert: Callable[[Encoded], Batch]
+    ) -> Sequence[Batch]:
         """Returns shuffled batches of `size` rows at most, with some of their values hidden."""
         seed = self.settings.seed, epoch
 
         def finish(records: Records, position: int) -> Batch:
-            encoded = _unpack(records)
+            encoded = unpack(records)
             self._augment(encoded, seed, position)
-            return _with_ids(encoded)
+            return convert(encoded)
 
         return Batches(store, Boundaries.even(store.rows, size), finish, seed)
 
     def validation_batches(self, store: RecordStore) -> Sequence[Batch]:
-        return Batches(store, Boundaries.even(store.rows, LARGEST), lambda rows, _: as_batch(rows))
+        boundaries = Boundaries.even(store.rows, LARGEST)
+        return Batches(store, boundaries, lambda records, _: self.as_batch(records))
+
+    def as_batch(self, records: Records) -> Batch:
+        """Turns stored rows into a batch for the trainer, as they are."""
+        return self._with_ids(unpack(records))
+
+    def _with_ids(self, encoded: Encoded) -> Batch:
+        looked_up = CATEGORICAL, CROSSES, ITEM_WEIGHTS
+        others = {name: values for name, values in encoded.items() if name not in looked_up}
+        return others | {IDS: self.tables.ids(encoded)}
 
     def _augment(self, encoded: Encoded, seed: Sequence[int], position: int) -> None:
         """Changes a batch in place. The noise follows from its position, so a run can resume."""
@@ -154,7 +180,7 @@ class Ranker:
             # This trains the unknown rows, and keeps the model from leaning on any one column.
             ids = encoded[CATEGORICAL][:, : schema.num_single]
             draws = np.random.default_rng([*seed, position + 1]).random(ids.shape, np.float32)
-            np.copyto(ids, schema.unknown_rows, where=draws < self.settings.unknown_rate)
+            np.copyto(ids, UNKNOWN_ID, where=draws < self.settings.unknown_rate)
         if self.drift != Drift():
             rng = np.random.default_rng([*seed, 5, position])
             self.drift.hide(schema, encoded, rng)
@@ -177,7 +203,9 @@ class Ranker:
 
     def _training_loss(self, network: Network, batch: Batch) -> Array:
         """Returns each row's loss, as a mean over the members. None learns from its own fold."""
-        losses = self.schema.head.loss(network(batch), batch[LABEL][:, None])
+        losses = self.schema.head.loss(
+            network(batch[_VECTORS], batch[POSITIONS]), batch[LABEL][:, None]
+        )
         is_held_out = batch[FOLD][:, None] == jnp.arange(losses.shape[1])[None]
         return batch[WEIGHT] * jnp.where(is_held_out, 0, losses).mean(1)
 
@@ -186,7 +214,7 @@ class Ranker:
         head = self.schema.head
         labels = batch[LABEL]
         weights = batch[WEIGHT]
-        outputs = out_of_fold_mean(network(batch), batch[FOLD])
+        outputs = out_of_fold_mean(network(batch[_VECTORS], batch[POSITIONS]), batch[FOLD])
         losses = head.loss(outputs, labels)
         if PREVIOUS_OUTPUTS not in batch:
             return weights * losses, (outputs, labels, weights)
@@ -234,12 +262,11 @@ class Ranker:
 
     # A step in shapes, for the planner
 
-    def _ids_per_row(self) -> dict[str, int]:
-        counts = {
-            CATEGORICAL: max(sum(self.schema.id_widths), 1),
-            CROSSES: len(self.schema.crosses),
-        }
-        return {table: counts[table] for table in self.schema.table_sizes}
+    def _unpooled_lengths(self) -> dict[str, int]:
+        lengths = {x.name: x.fields for x in self.tables.layout.inputs if x.fields > 1}
+        if self.schema.crosses:
+            lengths[CROSSES] = len(self.schema.crosses)
+        return lengths
 
     def _dense_step(self, rows: int) -> tuple[PyTree, ...]:
         """Returns a training step without its lookups, followed by the shapes of its arguments."""
@@ -249,15 +276,14 @@ class Ranker:
             return jax.ShapeDtypeStruct((rows, *shape), jnp.float32)
 
         def loss(network: Network, vectors: dict[str, Array], batch: Batch) -> Array:
-            return self._training_loss(network, batch | {VECTORS: vectors}).mean()
+            return self._training_loss(network, batch | {_VECTORS: vectors}).mean()
 
-        ids_per_row = self._ids_per_row()
+        lengths = self._unpooled_lengths()
         vectors = {
-            table: floats(ids_per_row[table], width)
-            for table, (_, width) in self.architecture.table_shapes(schema).items()
+            name: floats(lengths.get(name, 1), feature.table.dim)
+            for name, feature in self.features().items()
         }
         batch = {
-            ITEM_WEIGHTS: floats(sum(bag.size for bag in schema.bags)),
             POSITIONS: floats(len(schema.numeric)),
             LABEL: floats(),
             WEIGHT: floats(),
@@ -284,18 +310,9 @@ def dense_step(
     return step, params, jax.eval_shape(optimizer.init, params), vectors, batch
 
 
-def as_batch(records: Records) -> Batch:
-    """Turns stored rows into a batch for the trainer, as they are."""
-    return _with_ids(_unpack(records))
-
-
-def _unpack(records: Records) -> Encoded:
+def unpack(records: Records) -> Encoded:
+    """Returns a copy of each field of some stored rows."""
     return {name: np.array(records[name], order="C") for name in records.dtype.names or ()}
-
-
-def _with_ids(encoded: Encoded) -> Batch:
-    others = {name: x for name, x in encoded.items() if name not in (CATEGORICAL, CROSSES)}
-    return others | {IDS: ids_by_table(encoded)}
 
 
 def _names_ending_in(suffix: str) -> Callable[[PyTree], PyTree]:

@@ -18,6 +18,8 @@ _FIXED = {
     "model",
     "members",
     "dim",
+    "dims",
+    "numeric_dim",
     "hidden",
     "crosses",
     "columns",
@@ -52,6 +54,10 @@ def inherit_settings(asked: Config, parent: RunFolder) -> Config:
     wanted["columns"] = old.columns | {
         name: use for name, use in asked.columns.items() if name in old.columns or use != "ignore"
     }
+    if asked.dims:
+        spellings = {name.casefold(): name for name in old.dims or {}}
+        given = {spellings.get(name.casefold(), name): dim for name, dim in asked.dims.items()}
+        wanted["dims"] = (old.dims or {}) | given
     if asked.features:
         wanted["features"] = asked.model_dump()["features"]
     change = difference(fixed, wanted)

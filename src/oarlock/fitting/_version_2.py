@@ -1,8 +1,8 @@
 """What it takes to resume, or to retrain from, a run of format version 2.
 
 Such a run stored no evidence and no outcome, had no final stage, and picked its validation rows by
-other rules. It resumes under those rules and stays in its own format. Its schema is upgraded when
-it is read, by `models.schema`.
+other rules. Its checkpoints have a table for each stack, and not for each feature. It resumes under
+those rules and stays in its own format. Its schema is upgraded when it is read, by `models.schema`.
 """
 
 import numpy as np
@@ -21,7 +21,8 @@ from oarlock.fitting.ingest import (
     stratified_folds,
 )
 from oarlock.models.heads import Head
-from oarlock.models.schema import Schema
+from oarlock.models.ranking.layout import Layout
+from oarlock.models.schema import CROSSES, Schema
 from oarlock.storage.checkpoints import Checkpoint
 
 
@@ -61,7 +62,9 @@ def as_stored_split(asked: str | None, stored: str | None) -> str | None:
     return None if stored is None and asked == "random" else asked
 
 
-def estimate_evidence(schema: Schema, batch_size: int, checkpoint: Checkpoint) -> Evidence:
+def estimate_evidence(
+    schema: Schema, layout: Layout, batch_size: int, checkpoint: Checkpoint
+) -> Evidence:
     """Estimates from the optimizer's state how much data has trained each row of the tables.
 
     The Adagrad accumulator of a row's linear weight has grown with each row of data that had it,
@@ -69,12 +72,14 @@ def estimate_evidence(schema: Schema, batch_size: int, checkpoint: Checkpoint) -
     """
     progress = checkpoint.notes["progress"]
     rows_of_data = progress["step"] * batch_size / max(1, progress["epoch"])
-    counts: RowCounts = {}
-    for table in schema.table_sizes:
-        name = stored_name(table, "slots/accumulator")
+    growth = {}
+    for stack in layout.stack_shapes:
+        name = stored_name(stack, "slots/accumulator")
         accumulators = checkpoint.read([name])[name][:, -1].astype(np.float64)
-        growth = accumulators - accumulators.min() * (1 - 1e-6)
-        counts[table] = np.zeros(len(growth), np.float32)
-        for rows in schema.row_ranges(table):
-            counts[table][rows] = rows_of_data * growth[rows] / growth[rows].sum()
+        growth[stack] = accumulators - accumulators.min() * (1 - 1e-6)
+    counts: RowCounts = {}
+    for table, (stack, table_rows) in layout.places.items():
+        counts[table] = growth[stack][table_rows]
+        for rows in schema.cross_rows if table == CROSSES else [slice(None)]:
+            counts[table][rows] *= rows_of_data / counts[table][rows].sum()
     return Evidence(counts, DataSummary(rows_of_data))

@@ -27,6 +27,7 @@ Use: TypeAlias = Literal["category", "number", "both", "time", "list", "ignore"]
 #: Which rows are held out for validation.
 Split: TypeAlias = Literal["latest", "groups", "random"]
 
+_Width: TypeAlias = Annotated[int, Field(ge=1, le=1024)]
 _T = TypeVar("_T")
 
 
@@ -64,7 +65,9 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
     split: Split | None = None
     model: FamilyName | None = None
     members: Annotated[int, Field(ge=1, le=32)] | None = None
-    dim: Annotated[int, Field(ge=1, le=1024)] | None = None
+    dim: _Width | None = None
+    dims: dict[str, _Width] | None = None
+    numeric_dim: _Width | None = None
     hidden: list[Annotated[int, Field(ge=1, le=16384)]] | None = None
     crosses: bool | None = None
     table_learning_rate: Annotated[float, Field(gt=0)] | None = None
@@ -139,6 +142,8 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             hidden=resolved(self.hidden),
             members=resolved(self.members),
             negative_rate=self.share_of_negatives_kept,
+            dims=self.dims or {},
+            numeric_dim=self.numeric_dim,
         )
 
     def hyperparameters(self) -> Hyperparameters:

@@ -36,8 +36,15 @@ class Stage:
     def ranker(self, first_step: int = 0) -> Ranker:
         """Returns the recipe that trains this stage."""
         drift = Drift() if self.evidence is None else self.evidence.summary.drift
-        rows = self.examples.training.rows
-        return Ranker(self.schema, self.config, rows, first_step, drift, self.is_update)
+        return Ranker(
+            self.schema,
+            self.config,
+            self.examples.training.rows,
+            first_step,
+            drift,
+            self.is_update,
+            has_stacked_tables=self.evidence is None,
+        )
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,11 @@ def _describe_run(path: str, asked: Config) -> Described:
     folder = RunFolder(path)
     saved = folder.config()
     config = saved.replace(**asked.model_dump(include=_SIZE_SETTINGS))
-    ranker = Ranker(folder.schema(), config, folder.inputs()["rows"])
+    if config.dim != saved.dim:
+        config = config.without("dims", "numeric_dim")
+    ranker = Ranker(
+        folder.schema(), config, folder.inputs()["rows"], has_stacked_tables=folder.is_version_2()
+    )
     is_unchanged = config.model_dump() == saved.model_dump()
     return Described(ranker.features(), ranker.traffic(), path if is_unchanged else None)
 

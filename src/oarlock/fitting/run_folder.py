@@ -228,8 +228,12 @@ class RunFolder(Folder):
         if not self.is_version_2():
             return self._parse(_EVIDENCE, Evidence.from_bytes)
         schema = self.schema()
-        batch_size = resolved(self.config().batch_size)
-        return self.read_best(lambda best: _version_2.estimate_evidence(schema, batch_size, best))
+        config = self.config()
+        layout = config.architecture().layout(schema)
+        batch_size = resolved(config.batch_size)
+        return self.read_best(
+            lambda best: _version_2.estimate_evidence(schema, layout, batch_size, best)
+        )
 
     def kept(self) -> "RunFolder":
         """Returns the folder whose best checkpoint is the model that the run stands for."""
@@ -264,16 +268,22 @@ class RunFolder(Folder):
         """Returns the model in the folder's own best checkpoint, without the optimizers' state."""
         architecture = self.config().architecture()
         schema = self.schema()
-        prefixes = "params/", *(stored_name(table, "") for table in schema.table_sizes)
+        layout = architecture.layout(schema)
+        is_stacked = self.is_version_2()
+        names = layout.stack_shapes if is_stacked else layout.table_shapes
+        prefixes = "params/", *(stored_name(table, "") for table in names)
 
         def read(checkpoint: Checkpoint) -> dict[str, HostArray]:
             return checkpoint.read(name for name in checkpoint.arrays if name.startswith(prefixes))
 
         arrays = self.read_best(read)
         params = {name: array for name, array in arrays.items() if name.startswith("params/")}
-        tables = {table: Rows(decayed_weights(table, arrays.get)) for table in schema.table_sizes}
+        tables = {table: decayed_weights(table, arrays.get) for table in names}
+        del arrays
         try:
-            return ReadyModel.from_weights(schema, architecture, tables, params)
+            stacks = tables if is_stacked else layout.stacked(tables)
+            rows = {stack: Rows(values) for stack, values in stacks.items()}
+            return ReadyModel.from_weights(schema, architecture, rows, params)
         except ValueError as error:
             raise self._damaged(str(error)) from None
 

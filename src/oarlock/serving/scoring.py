@@ -1,7 +1,7 @@
 """Applies a ready model to data of any size, a chunk at a time, for `evaluate` and `predict`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from oarlock.data.sources import (
     open_writer,
     verbatim_key,
 )
+from oarlock.data.threads import read_ahead
 from oarlock.data.weights import RowWeights
 from oarlock.models.auc import StreamingAuc
 from oarlock.models.evaluation import (
@@ -32,7 +33,7 @@ from oarlock.models.evaluation import (
 )
 from oarlock.models.heads import BinaryHead
 from oarlock.models.ranking.model import ReadyModel
-from oarlock.models.schema import ValueAudit
+from oarlock.models.schema import Encoded, ValueAudit
 from oarlock.runtime.batching import LARGEST
 
 
@@ -151,9 +152,14 @@ def _open_for(model: ReadyModel, data: Data) -> Iterator[list[Source]]:
 def _score_chunks(model: ReadyModel, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
     """Yields each chunk with its outputs, and at the end reports the values that were unusable."""
     audit = ValueAudit(model.schema)
-    for chunk in chunks:
-        encoded = model.schema.encode(chunk)
-        audit.add(chunk, encoded)
+
+    def encoded_chunks() -> Generator[tuple[Chunk, Encoded], None, None]:
+        for chunk in chunks:
+            encoded = model.schema.encode(chunk)
+            audit.add(chunk, encoded)
+            yield chunk, encoded
+
+    for chunk, encoded in read_ahead(encoded_chunks()):
         # With one batch shape, a row's score does not depend on the file that it is in.
         yield chunk, model.outputs(encoded, min_batch_size=LARGEST)
     audit.report()

@@ -24,7 +24,7 @@ from oarlock.fitting.ingest._encoding import (
     Examples,
     LabelledChunk,
 )
-from oarlock.fitting.ingest._first_schema import fit_first_schema
+from oarlock.fitting.ingest._first_schema import FirstSchema, fit_first_schema
 from oarlock.fitting.ingest._growth import NEW_ROW, WaitingValues, grow_schema, old_rows
 from oarlock.fitting.ingest._holdout import Holdout, HoldoutKind, stratified_folds
 from oarlock.fitting.ingest._inference import ColumnDecision, describe_columns
@@ -41,6 +41,7 @@ __all__ = [
     "Dataset",
     "Drift",
     "Examples",
+    "FirstSchema",
     "Holdout",
     "HoldoutKind",
     "LabelledChunk",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.data import times
-from oarlock.data.cells import Cells, Mask, describe_share
+from oarlock.data.cells import Cells, describe_share, evenly_spaced
 from oarlock.fitting.config import Use
 
 #: A column has numbers, or times, if no more than this share of its values are stray words.
@@ -14,6 +14,8 @@ _MAX_STRAY_SHARE = 0.1
 _MIN_LIST_SHARE = 0.01
 #: Fewer rows than this may well be distinct integers by chance.
 _MIN_ROWS_FOR_ROW_NUMBER = 100
+#: A remark on a column of text is based on this many rows at most.
+_ROWS_FOR_REMARK = 20_000
 _INTEGER = r"^[-+]?\d+$"
 #: Past 15 digits an integer has no exact float, and is surely an id.
 _LONG_INTEGER = r"^-?\d{16,}$"
@@ -42,7 +44,7 @@ def guess_use(name: str, sample: Cells, total_rows: int) -> Guess:
     is_word = np.isnan(sample.numbers) & sample.is_present
     words = sample.count(is_word)
     if words > _allowed_strays(present) or sample.matches(_LONG_INTEGER).any():
-        return Guess("category", _why_not_numbers(sample, is_word))
+        return Guess("category", _why_not_numbers(sample))
     if sample.count(sample.matches(_INTEGER)) < present - words:
         return Guess("number")
     integers = sample.numbers[~np.isnan(sample.numbers)]
@@ -71,8 +73,10 @@ def _allowed_strays(present: int) -> float:
     return max(_MAX_STRAY_SHARE * present, 1 if present > 2 else 0)
 
 
-def _why_not_numbers(sample: Cells, is_word: Mask) -> str:
+def _why_not_numbers(sample: Cells) -> str:
     """Explains why a column is text, if it looks as if it were meant to be numbers or times."""
+    sample = sample[evenly_spaced(len(sample), _ROWS_FOR_REMARK)].compacted()
+    is_word = np.isnan(sample.numbers) & sample.is_present
     words = sample.count(is_word)
     if sample.count(is_word & sample.matches(_FORMATTED_NUMBER)) > words / 2:
         cause = "are text, since their separators or units are mixed or ambiguous"

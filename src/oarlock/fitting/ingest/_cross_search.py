@@ -3,7 +3,8 @@
 import heapq
 from collections.abc import Mapping, Sequence
 
-from oarlock.data.cells import Integers, in_parallel
+from oarlock.data.cells import Integers
+from oarlock.data.threads import in_parallel
 from oarlock.fitting.ingest._effects import SWEEPS, DenseIds, RandomEffects, dense_ids
 from oarlock.models.schema import Factor
 

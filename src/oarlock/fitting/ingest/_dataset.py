@@ -93,7 +93,7 @@ class Dataset:
         for rows, chunk in self.store.chunks(list(dict.fromkeys([*extra, *columns]))):
             is_kept = is_chosen[rows]
             if is_kept.any():
-                kept = {name: _select(cells, is_kept) for name, cells in chunk.items()}
+                kept = _select(chunk, is_kept)
                 yield LabelledChunk(
                     kept, self.holdout.folds[rows][is_kept], self.weights.read(kept)
                 )
@@ -112,7 +112,7 @@ class Dataset:
         def read(name: str) -> Iterator[tuple[Cells, Floats]]:
             for rows, chunk in self.store.chunks([name, *self.weights.columns]):
                 if (is_kept := is_chosen[rows]).any():
-                    kept = {column: _select(cells, is_kept) for column, cells in chunk.items()}
+                    kept = _select(chunk, is_kept)
                     yield kept[name], self.weights.read(kept)
 
         with out_of_core() as connection:
@@ -136,12 +136,8 @@ class Dataset:
         return self.head.refitted(read_labels)
 
 
-def _select(cells: Cells, is_kept: Mask) -> Cells:
-    if is_kept.all():
-        return cells
-    kept = cells[np.flatnonzero(is_kept)]
-    # Most rows have most of the values, and then it does not pay to look for the others.
-    return kept.compacted() if len(kept) < len(cells) / 2 else kept
+def _select(chunk: Chunk, is_kept: Mask) -> Chunk:
+    return chunk if is_kept.all() else select_rows(chunk, is_kept)
 
 
 def read_dataset(

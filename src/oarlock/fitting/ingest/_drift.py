@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from oarlock.data.cells import Chunk, Floats, Mask
+from oarlock.data.cells import Chunk, Floats, Mask, count_rows, evenly_spaced, select_rows
 from oarlock.models.schema import (
     CATEGORICAL,
     CROSSES,
@@ -32,6 +32,8 @@ _MIN_NEW_SHARE = 0.02
 _ALWAYS_NEW_SHARE = 0.95
 #: The standard deviation of the blur, as a share of a feature's range of positions.
 _BLUR = 0.25
+#: This many rows give a share to within half a percent.
+_ENOUGH_ROWS = 2**15
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,10 @@ class Drift:
     @staticmethod
     def measure(schema: Schema, earlier: Chunk, later: Chunk) -> "Drift":
         """Compares samples of the rows that the vocabularies were counted in, and of later ones."""
-        before = schema.encode(earlier)
-        after = schema.encode(later)
+        before, after = (
+            schema.encode(select_rows(chunk, evenly_spaced(count_rows(chunk), _ENOUGH_ROWS)))
+            for chunk in (earlier, later)
+        )
         trending = [
             number
             for number, feature in enumerate(schema.numeric)
@@ -117,7 +121,7 @@ def make_unknown(schema: Schema, encoded: Encoded, is_hidden: Mask) -> None:
 
     `is_hidden` has the shape [rows, single-valued features].
     """
-    np.copyto(encoded[CATEGORICAL][:, : schema.num_single], schema.unknown_rows, where=is_hidden)
+    np.copyto(encoded[CATEGORICAL][:, : schema.num_single], UNKNOWN_ID, where=is_hidden)
     for number, feature in enumerate(schema.numeric):
         if isinstance(feature, FrequencyFeature):
             encoded[POSITIONS][is_hidden[:, feature.source], number] = feature.levels[UNKNOWN_ID]

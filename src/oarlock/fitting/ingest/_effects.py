@@ -88,9 +88,35 @@ class RandomEffects:
         self._terms: list[_Term] = []
         self._linearize()
 
-    def without_features(self) -> "RandomEffects":
-        """Returns a fit of the same target that has no features and no periods."""
-        return RandomEffects(self._target, self._is_binary, self._weights)
+    def without_features(self, is_fitted: Mask | bool = True) -> "RandomEffects":
+        """Returns a fit of the same target, to some of the rows, with no features or periods."""
+        return RandomEffects(self._target, self._is_binary, self._weights * is_fitted)
+
+    def terms(self) -> list[tuple[DenseIds, float]]:
+        """Returns each feature's ids, with the variance of its effects."""
+        return [(ids, term.variance) for ids, term in zip(self._ids, self._terms, strict=True)]
+
+    def fit_with_variances(self, terms: Iterable[tuple[DenseIds, float]], sweeps: int) -> None:
+        """Fits effects whose variances are given. The fit must have had no features."""
+        given = [(ids, variance, np.zeros(ids.max() + 1)) for ids, variance in terms]
+        for _ in range(sweeps):
+            for ids, variance, effects in given:
+                slope = np.bincount(ids, self._slopes) - effects / variance
+                step = slope / (np.bincount(ids, self._curvatures) + 1 / variance)
+                effects += self._take_step(ids, step)
+
+    def losses(self, like: "RandomEffects") -> Floats:
+        """Returns each row's loss in nats, fitted or not, with the weights and noise of `like`."""
+        if self._is_binary:
+            losses = np.logaddexp(0, self._predictions) - self._target * self._predictions
+        else:
+            losses = np.square(self._target - self._predictions) * like._noise_precision / 2
+        return losses * like._weights
+
+    @property
+    def unit_variance(self) -> float:
+        """The variance of effects for which `standard_deviations` gives 1."""
+        return 1 if self._is_binary else 1 / (_ASSUMED_NOISE_VARIANCE * self._noise_precision)
 
     def fit(self, features: Iterable[Integers]) -> None:
         """Adds features, each given as a level for each row, and fits them together."""
@@ -112,7 +138,7 @@ class RandomEffects:
 
     def standard_deviations(self) -> list[float]:
         """Returns that of each feature's effects. For a quantity it is relative to the noise."""
-        factor = 1 if self._is_binary else _ASSUMED_NOISE_VARIANCE * self._noise_precision
+        factor = 1 / self.unit_variance
         return [float(np.sqrt(min(term.variance * factor, _MAX_VARIANCE))) for term in self._terms]
 
     def gain(self, ids: DenseIds) -> float:
@@ -144,12 +170,16 @@ class RandomEffects:
         old = self._terms[number]
         slopes_without_it = self._slopes + self._curvatures * old.effects.take(ids)
         new = self._estimate(ids, slopes_without_it, old.variance)
-        step = new.effects - old.effects
+        step = self._take_step(ids, new.effects - old.effects)
+        self._terms[number] = new._replace(effects=old.effects + step)
+
+    def _take_step(self, ids: DenseIds, step: Floats) -> Floats:
+        """Changes a feature's effects by a step, or by as much of it as is safe and is returned."""
         if self._is_binary:
             step = step.clip(-_MAX_LOGIT_STEP, _MAX_LOGIT_STEP)
-        self._terms[number] = new._replace(effects=old.effects + step)
         self._predictions += step.take(ids)
         self._linearize()
+        return step
 
     def _linearize(self) -> None:
         """Computes each row's slope and curvature of the log-likelihood, by its prediction."""

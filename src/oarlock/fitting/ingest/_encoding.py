@@ -112,7 +112,7 @@ class Examples:
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer:
             for chunk in chunks:
-                encoded = self._schema.encode(chunk.cells)
+                encoded = self._schema.encode(chunk.cells, is_counted=chunk.folds != VALIDATE_ONLY)
                 if writing is not None:
                     writing.result()
                 writing = writer.submit(self._add, chunk, encoded, adjust_validation)

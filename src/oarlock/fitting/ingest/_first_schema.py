@@ -31,9 +31,11 @@ class FirstSchema(NamedTuple):
     usual: AnomalyShares
     #: The rows of the files to validate on, if there are any.
     validation_files: ColumnStore | None
+    #: How often a value had to occur to get a row.
+    min_count: int
 
 
-def fit_first_schema(dataset: Dataset) -> FirstSchema:
+def fit_first_schema(dataset: Dataset, may_lower_min_count: bool) -> FirstSchema:
     """Fits the features, the priors and the crosses. All processes call this together.
 
     Labels are used only from rows that no model is validated on.
@@ -52,6 +54,10 @@ def fit_first_schema(dataset: Dataset) -> FirstSchema:
     drift = _measure_drift(dataset, schema, trained, later) if has_later else Drift()
 
     analysis = _analyse_labels(dataset, schema, drift)
+    if analysis.counted_crosses and may_lower_min_count:
+        # Where combinations of one row tell something, so do values of one row.
+        lowered = dataclasses.replace(dataset, config=config.replace(min_count=1))
+        return fit_first_schema(lowered, may_lower_min_count=False)
     for decision in decisions:
         if decision.is_row_id:
             notices.warn(f"{decision.column!r} looks like a row id, so it is left out.")
@@ -62,7 +68,9 @@ def fit_first_schema(dataset: Dataset) -> FirstSchema:
         )
     schema = apply_analysis(schema, trained, analysis)
     usual = measure_anomalies(schema, drift, later if has_later else sample.cells, config.split_by)
-    return FirstSchema(schema, decisions, drift, usual, validation_files)
+    return FirstSchema(
+        schema, decisions, drift, usual, validation_files, resolved(config.min_count)
+    )
 
 
 def _fit_features(dataset: Dataset) -> tuple[Schema, list[ColumnDecision]]:
@@ -101,8 +109,12 @@ def _analyse_labels(dataset: Dataset, schema: Schema, drift: Drift) -> Analysis:
         periods = holdout.timeline.periods(sample.cells[holdout.timeline.column])
     with_crosses = resolved(dataset.config.crosses)
     transient = drift.transient_features(schema)
+    # Counts are taken from the sample, and of dated rows they would count the future too.
+    with_pairs = holdout.timeline is None and len(dataset.sample.folds) == dataset.store.rows
     # One process decides, since sums of floats may differ between two kinds of CPU.
     fields = first_of(
-        lambda: analyse(schema, sample.cells, sample.weights, with_crosses, periods, transient)
+        lambda: analyse(
+            schema, sample.cells, sample.weights, with_crosses, periods, transient, with_pairs
+        )
     )
     return Analysis(*fields)

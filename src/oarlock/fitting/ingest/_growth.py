@@ -19,10 +19,10 @@ from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns, V
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._row_counts import RowCounts
 from oarlock.models.schema import (
-    CATEGORICAL,
     CROSSES,
     UNKNOWN_ID,
     CategoricalFeature,
+    CountedCross,
     Cross,
     FrequencyFeature,
     IdFeature,
@@ -65,14 +65,12 @@ def grow_schema(
         ThreadPoolExecutor(COLUMNS_AT_ONCE) as pool,
     ):
         tallies = pool.map(lambda feature: _tally(feature, training), schema.categorical)
-        ranges = schema.row_ranges(CATEGORICAL)
-        for number, (rows, tally) in enumerate(zip(ranges, tallies, strict=True)):
+        for number, (table, tally) in enumerate(zip(schema.table_names, tallies, strict=True)):
             feature = schema.categorical[number]
             rare_counts = dict(waiting[number]) if waiting else {}
             if tally is not None:
                 assert isinstance(feature, CategoricalFeature)
-                past_counts = counts[CATEGORICAL][rows]
-                feature = _grow_vocabulary(feature, past_counts, tally, rare_counts, training)
+                feature = _grow_vocabulary(feature, counts[table], tally, rare_counts, training)
             features.append(feature)
             still_waiting.append(list(rare_counts.items())[-_MAX_WAITING:])
 
@@ -90,18 +88,14 @@ def grow_schema(
 
 def old_rows(old: Schema, new: Schema) -> dict[str, Integers]:
     """Returns, by table, the row that each of `new`'s rows had in `old`, or `NEW_ROW`."""
-    ids_by_table = {
-        CATEGORICAL: list(map(_old_ids, old.categorical, new.categorical)),
-        CROSSES: [
-            _old_positions(a.keys, b.keys) for a, b in zip(old.crosses, new.crosses, strict=True)
-        ],
+    result: dict[str, Integers] = {
+        table: np.arange(rows) for table, rows in new.table_sizes.items()
     }
-    result: dict[str, Integers] = {}
-    for table, size in new.table_sizes.items():
-        result[table] = np.full(size, NEW_ROW)
-        ranges = zip(old.row_ranges(table), new.row_ranges(table), ids_by_table[table], strict=True)
-        for old_range, new_range, ids in ranges:
-            result[table][new_range] = np.where(ids == NEW_ROW, NEW_ROW, old_range.start + ids)
+    for table, before, after in zip(new.table_names, old.categorical, new.categorical, strict=True):
+        result[table] = _old_ids(before, after)
+    for number, (rows, start) in enumerate(zip(new.cross_rows, old.cross_offsets, strict=False)):
+        ids = _old_cross_ids(old.crosses[number], new.crosses[number])
+        result[CROSSES][rows] = np.where(ids == NEW_ROW, NEW_ROW, start + ids)
     return result
 
 
@@ -174,28 +168,42 @@ def _with_values(
     return dataclasses.replace(feature, values=kept + added, aliases=aliases, serials=serials)
 
 
-def _grow_crosses(schema: Schema, past_counts: HostArray, chunks: Iterable[Chunk]) -> list[Cross]:
+def _grow_crosses(
+    schema: Schema, past_counts: HostArray, chunks: Iterable[Chunk]
+) -> list[Cross | CountedCross]:
     """Extends the crosses of a schema whose features have been extended already."""
-    counts_by_cross: list[list[tuple[HostArray, HostArray]]] = [[] for _ in schema.crosses]
+    plain = [x.counted if isinstance(x, CountedCross) else x for x in schema.crosses]
+    counts_by_cross: list[list[tuple[HostArray, HostArray]]] = [[] for _ in plain]
     for chunk in chunks:
         values = schema.encode_features(chunk)
         levels = schema.discretize(values.ids, values.positions)
-        for cross, partial_counts in zip(schema.crosses, counts_by_cross, strict=True):
+        for cross, partial_counts in zip(plain, counts_by_cross, strict=True):
             partial_counts.append(np.unique(cross.hash(levels), return_counts=True))
 
-    crosses = []
-    ranges = schema.row_ranges(CROSSES)
-    for cross, rows, partial_counts in zip(schema.crosses, ranges, counts_by_cross, strict=True):
-        all_keys, all_counts = map(np.concatenate, zip(*partial_counts, strict=True))
-        keys, key_numbers = np.unique(all_keys, return_inverse=True)
-        counts = np.bincount(key_numbers, all_counts)
-        ids = cross.ids_of(keys)
-        is_new = ids == UNKNOWN_ID
-        known_counts = (past_counts[rows] + np.bincount(ids, counts, cross.num_ids))[1:]
-        is_kept, is_admitted = _commonest(known_counts, counts[is_new], _MAX_COMBINATIONS)
-        kept = list(itertools.compress(cross.keys, is_kept))
-        crosses.append(Cross(cross.factors, kept + keys[is_new][is_admitted].tolist()))
+    crosses: list[Cross | CountedCross] = []
+    for old, rows, parts in zip(schema.crosses, schema.cross_rows, counts_by_cross, strict=True):
+        keys, counts = map(np.concatenate, zip(*parts, strict=True))
+        if isinstance(old, CountedCross):
+            cross, totals = _grow_cross(old.counted, np.array(old.counts), keys, counts)
+            crosses.append(CountedCross(cross, totals.astype(int).tolist()))
+        else:
+            crosses.append(_grow_cross(old, past_counts[rows][1:], keys, counts)[0])
     return crosses
+
+
+def _grow_cross(
+    cross: Cross, past_counts: HostArray, keys: HostArray, counts: HostArray
+) -> tuple[Cross, HostArray]:
+    """Adds keys, which may repeat. Returns the cross, and the total count of each of its keys."""
+    keys, key_numbers = np.unique(keys, return_inverse=True)
+    counts = np.bincount(key_numbers, counts)
+    ids = cross.ids_of(keys)
+    is_new = ids == UNKNOWN_ID
+    known_counts = past_counts + np.bincount(ids, counts, cross.num_ids)[1:]
+    is_kept, is_admitted = _commonest(known_counts, counts[is_new], _MAX_COMBINATIONS)
+    kept = list(itertools.compress(cross.keys, is_kept))
+    grown = Cross(cross.factors, kept + keys[is_new][is_admitted].tolist())
+    return grown, np.append(known_counts[is_kept], counts[is_new][is_admitted])
 
 
 def _commonest(old: HostArray, new: HostArray, limit: int) -> tuple[Mask, Mask]:
@@ -212,6 +220,12 @@ def _old_ids(before: IdFeature, after: IdFeature) -> Integers:
     if isinstance(before, CategoricalFeature) and not before.buckets:
         assert isinstance(after, CategoricalFeature)
         return _old_positions(before.values, after.values)
+    return np.arange(before.num_ids)
+
+
+def _old_cross_ids(before: Cross | CountedCross, after: Cross | CountedCross) -> Integers:
+    if isinstance(before, Cross) and isinstance(after, Cross):
+        return _old_positions(before.keys, after.keys)
     return np.arange(before.num_ids)
 
 

@@ -33,7 +33,7 @@ _MAX_LIST_CUT = 64
 #: than this many times, and the data has fewer than this many rows.
 _MANY_IDS = 50
 _RARE_COUNT = 300
-_PLENTY_OF_ROWS = 2_000_000
+_PLENTY_OF_ROWS = 800_000
 #: A feature without values is kept if one occurs this often in the sample, as it will get a row.
 _REPEATS_IN_SAMPLE = 5
 
@@ -132,7 +132,7 @@ def _fit_column(
     categorical = []
     for unfitted in _categorical_features(column, use, cells):
         feature, counts = training.fit_vocabulary(unfitted)
-        if asked in ("category", "both") or _tells_rows_apart(feature, cells):
+        if asked in ("category", "both") or _tells_rows_apart(feature, counts, cells):
             categorical.append(_CountedFeature(feature, counts))
     numeric = []
     if use in ("number", "both", "time"):
@@ -208,11 +208,14 @@ def _categorical_features(column: str, use: Use, sample: Cells) -> list[Categori
     return [CategoricalFeature(column, [])]
 
 
-def _tells_rows_apart(feature: CategoricalFeature, sample: Cells) -> bool:
+def _tells_rows_apart(feature: CategoricalFeature, counts: Integers, sample: Cells) -> bool:
     """Returns whether some value repeats, and some row has another value or none."""
-    values, counts = feature.count_values(sample, np.ones(len(sample)))
-    totals = np.bincount(Cells.from_arrow(values).codes, counts, minlength=1)
-    repeats = feature.num_ids > 1 or totals.max() >= _REPEATS_IN_SAMPLE
+    repeats = bool(feature.buckets) or counts.max(initial=0) > 1
+    if repeats and len(feature.values) > 1:
+        return True
+    values, sample_counts = feature.count_values(sample, np.ones(len(sample)))
+    totals = np.bincount(Cells.from_arrow(values).codes, sample_counts, minlength=1)
+    repeats = repeats or totals.max() >= _REPEATS_IN_SAMPLE
     varies = len(feature.values) > 1 or np.count_nonzero(totals) > 1 or totals.max() < len(sample)
     return bool(repeats and varies)
 

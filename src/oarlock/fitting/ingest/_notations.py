@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oarlock._base import notices
-from oarlock.data.cells import Cells, Mask, in_parallel
+from oarlock.data.cells import Cells, Mask
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.notations import NA, SQL_NULL, STANDARD, Form, Notation, rewrite, unit_of
+from oarlock.data.threads import in_parallel
 
 _SAMPLE_ROWS = 20_000
 #: A form must read this share of a column's values.

@@ -20,33 +20,32 @@ class RowCounter:
         self._counts = {table: np.zeros(size) for table, size in schema.table_sizes.items()}
 
     def add(self, encoded: Encoded, weights: Floats) -> None:
+        schema = self._schema
         weights = weights.astype(np.float64)
-        num_single = self._schema.num_single
-        id_columns = encoded[CATEGORICAL].T
-        for ids in id_columns[:num_single]:
-            np.add.at(self._counts[CATEGORICAL], ids, weights)
-        # An item's gradient shrinks with its weight in its list, and its evidence with the square.
-        for ids, item_weights in zip(id_columns[num_single:], encoded[ITEM_WEIGHTS].T, strict=True):
-            np.add.at(self._counts[CATEGORICAL], ids, weights * np.square(item_weights))
+        tables = np.repeat(schema.table_names, schema.id_widths).tolist()
+        for column, (table, ids) in enumerate(zip(tables, encoded[CATEGORICAL].T, strict=True)):
+            shares = weights
+            if column >= schema.num_single:
+                # An item's gradient shrinks with its weight, and its evidence with the square.
+                shares = weights * np.square(encoded[ITEM_WEIGHTS][:, column - schema.num_single])
+            np.add.at(self._counts[table], ids, shares)
         for ids in encoded[CROSSES].T:
             np.add.at(self._counts[CROSSES], ids, weights)
 
     def result(self, drift: Drift) -> RowCounts:
         """Returns the counts, given that a value which training hides trains the unknown row."""
         schema = self._schema
-        feature_rates = drift.hiding_rates(schema)
-        hiding_rates = {
-            CATEGORICAL: feature_rates.tolist(),
-            CROSSES: [
-                max(feature_rates[numbers], default=0) for numbers in schema.cross_dependencies
-            ],
-        }
         result: RowCounts = {table: counts.copy() for table, counts in self._counts.items()}
-        for table, table_counts in result.items():
-            # List features come last, and are never hidden.
-            for rows, rate in zip(schema.row_ranges(table), hiding_rates[table], strict=False):
-                counts = table_counts[rows]
-                hidden = rate * counts.sum()
-                counts *= 1 - rate
-                counts[UNKNOWN_ID] += hidden
+        rates = drift.hiding_rates(schema)
+        # List features come last, and are never hidden.
+        for table, rate in zip(schema.table_names, rates, strict=False):
+            _move_to_unknown(result[table], rate)
+        for rows, numbers in zip(schema.cross_rows, schema.cross_dependencies, strict=True):
+            _move_to_unknown(result[CROSSES][rows], max(rates[numbers], default=0))
         return result
+
+
+def _move_to_unknown(counts: Floats, share: float) -> None:
+    hidden = share * counts.sum()
+    counts *= 1 - share
+    counts[UNKNOWN_ID] += hidden

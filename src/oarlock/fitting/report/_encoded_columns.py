@@ -91,7 +91,7 @@ class EncodedColumns:
         features = self._features[name]
         result = records.copy()
         for number in features.categorical:
-            self._table_rows(number, result)[:] = self._table_rows(number, others)
+            self._ids(number, result)[:] = self._ids(number, others)
             if schema.categorical[number].max_items:
                 self._item_weights(number, result)[:] = self._item_weights(number, others)
         result[POSITIONS][:, features.numeric] = others[POSITIONS][:, features.numeric]
@@ -131,11 +131,8 @@ class EncodedColumns:
         has_no_gaps = were_counted or not is_unknown.any()
         return _Gaps(np.zeros(len(ids), bool) if has_no_gaps else None, is_unknown)
 
-    def _table_rows(self, number: int, records: Records) -> HostArray:
-        return records[CATEGORICAL][:, self._id_offsets[number] : self._id_offsets[number + 1]]
-
     def _ids(self, number: int, records: Records) -> HostArray:
-        return self._table_rows(number, records) - self._schema.feature_offsets[number]
+        return records[CATEGORICAL][:, self._id_offsets[number] : self._id_offsets[number + 1]]
 
     def _item_weights(self, number: int, records: Records) -> HostArray:
         start, stop = self._id_offsets[number : number + 2] - self._schema.num_single

@@ -10,7 +10,7 @@ from oarlock._base.types import HostArray
 from oarlock.data.cells import Floats
 from oarlock.data.record_store import Records, RecordStore
 from oarlock.embedding.kernels import describe
-from oarlock.fitting._ranker import Ranker, as_batch
+from oarlock.fitting._ranker import Ranker
 from oarlock.fitting.ingest import LABEL, WEIGHT
 from oarlock.fitting.job import Job
 from oarlock.fitting.report import _quality
@@ -79,13 +79,14 @@ class _Scorer:
     """Gets the trainer's outputs for any rows, in batches of the size that validation had."""
 
     def __init__(self, ranker: Ranker, trainer: Trainer, validation: RecordStore) -> None:
+        self._ranker = ranker
         self._trainer = trainer
         # Any other size would be compiled anew.
         self._batch_size = ceil_div(validation.rows, len(ranker.validation_batches(validation)))
 
     def outputs(self, parts: Iterable[Records]) -> Iterator[Floats]:
         """Yields the outputs for all rows in order, a batch at a time."""
-        batches = map(as_batch, _regroup(parts, self._batch_size))
+        batches = map(self._ranker.as_batch, _regroup(parts, self._batch_size))
         for outputs, *_ in self._trainer.outputs(batches, batch_size=self._batch_size):
             yield outputs
 

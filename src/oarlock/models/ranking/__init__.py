@@ -1,5 +1,5 @@
 """The ready ranking models.
 
-`families` lists them, `network` is their dense part, `architecture` has the settings that shape
-their weights, and `model` is a trained one that predicts.
+`families` lists them, `layout` has their tables, `network` is their dense part, `architecture` has
+the settings that shape their weights, and `model` is a trained one that predicts.
 """

@@ -10,16 +10,19 @@ from typing import NamedTuple, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
 from oarlock.embedding import pairwise_dots
+from oarlock.models.ranking._fields import FieldColumns, Fields
 from oarlock.models.schema import ModelConstants
 
 
 class InteractionSizes(NamedTuple):
-    #: The number of vectors in a row of data, and their width.
+    #: The number of vectors in a row of data, the width of the widest, and the sum of the widths.
     fields: int
     dim: int
+    components: int
     #: The widths of the hidden layers of an MLP.
     hidden: Sequence[int]
     outputs: int
@@ -27,26 +30,28 @@ class InteractionSizes(NamedTuple):
 
 
 class Interaction(Protocol):
-    """An Equinox module that turns the vectors of a row's features into outputs."""
+    """An Equinox module that turns the vectors of a row's features into outputs.
+
+    What is linear in the vectors goes through `projection`. The network then needs one product with
+    them for all its parts, and one for their gradient.
+    """
 
     def __init__(self, sizes: InteractionSizes) -> None:
         """Sets each weight to the standard deviation that the network will draw it with."""
 
-    def __call__(self, vectors: Array) -> Array:
-        """Maps vectors of shape [fields, dim, batch] to outputs of shape [outputs, batch]."""
+    def projection(self, layout: FieldColumns) -> ArrayLike:
+        """Returns a matrix of shape [n, components], to multiply each row's vectors with."""
+
+    def __call__(self, projected: Array, fields: Fields) -> Array:
+        """Maps those products, of shape [batch, n], to outputs of shape [batch, outputs]."""
 
 
 def _glorot_std(outputs: int, inputs: int) -> Array:
     return jnp.full((outputs, inputs), (2 / (outputs + inputs)) ** 0.5)
 
 
-def _flatten(vectors: Array) -> Array:
-    """Concatenates the vectors, to the shape [fields * dim, batch]."""
-    return lax.collapse(vectors, 0, 2)
-
-
 class Mlp(eqx.Module):
-    """ReLU layers from [widths[0], batch] to [widths[-1], batch]. The last layer has no bias."""
+    """ReLU layers from [batch, widths[0]] to [batch, widths[-1]]. The last layer has no bias."""
 
     weights: list[Array]
     biases: list[Array]
@@ -56,9 +61,12 @@ class Mlp(eqx.Module):
         self.biases = [jnp.zeros(width) for width in widths[1:-1]]
 
     def __call__(self, x: Array) -> Array:
-        for weight, bias in zip(self.weights[:-1], self.biases, strict=True):
-            x = jax.nn.relu(weight @ x + bias[:, None])
-        return self.weights[-1] @ x
+        return self.after_first_product(x @ self.weights[0].T)
+
+    def after_first_product(self, x: Array) -> Array:
+        for weight, bias in zip(self.weights[1:], self.biases, strict=True):
+            x = jax.nn.relu(x + bias[None]) @ weight.T
+        return x
 
 
 class Fm(eqx.Module):
@@ -71,8 +79,12 @@ class Fm(eqx.Module):
         # Several outputs must start apart, or they would all get the same sum.
         self.mixing = jnp.full((sizes.outputs, sizes.dim), 1.0 if sizes.outputs > 1 else 0.0)
 
-    def __call__(self, vectors: Array) -> Array:
-        return (1 + self.mixing) @ (0.5 * (vectors.sum(0) ** 2 - (vectors**2).sum(0)))
+    def projection(self, layout: FieldColumns) -> ArrayLike:
+        return layout.vector_sum()
+
+    def __call__(self, projected: Array, fields: Fields) -> Array:
+        weights = 0.5 * (1 + self.mixing)
+        return jnp.square(projected) @ weights.T - fields.sum_of_squares(weights)
 
 
 class DeepFm(eqx.Module):
@@ -83,10 +95,14 @@ class DeepFm(eqx.Module):
 
     def __init__(self, sizes: InteractionSizes) -> None:
         self.pairs = Fm(sizes)
-        self.mlp = Mlp([sizes.fields * sizes.dim, *sizes.hidden, sizes.outputs])
+        self.mlp = Mlp([sizes.components, *sizes.hidden, sizes.outputs])
 
-    def __call__(self, vectors: Array) -> Array:
-        return self.pairs(vectors) + self.mlp(_flatten(vectors))
+    def projection(self, layout: FieldColumns) -> ArrayLike:
+        return jnp.concatenate([self.mlp.weights[0], self.pairs.projection(layout)])
+
+    def __call__(self, projected: Array, fields: Fields) -> Array:
+        hidden, sums = jnp.split(projected, [len(self.mlp.weights[0])], axis=1)
+        return self.pairs(sums, fields) + self.mlp.after_first_product(hidden)
 
 
 class Dlrm(eqx.Module):
@@ -98,13 +114,16 @@ class Dlrm(eqx.Module):
     def __init__(self, sizes: InteractionSizes) -> None:
         # The summary is one more vector among the pairs.
         num_pairs = sizes.fields * (sizes.fields + 1) // 2
-        self.bottom = Mlp([sizes.fields * sizes.dim, *sizes.hidden[:1], sizes.dim])
+        self.bottom = Mlp([sizes.components, *sizes.hidden[:1], sizes.dim])
         self.mlp = Mlp([sizes.dim + num_pairs, *sizes.hidden, sizes.outputs])
 
-    def __call__(self, vectors: Array) -> Array:
-        summary = self.bottom(_flatten(vectors))
-        dots = pairwise_dots([summary.T, vectors.transpose(2, 0, 1)])
-        return self.mlp(jnp.concatenate([summary, dots.T]))
+    def projection(self, layout: FieldColumns) -> ArrayLike:
+        return self.bottom.weights[0]
+
+    def __call__(self, projected: Array, fields: Fields) -> Array:
+        summary = self.bottom.after_first_product(projected)
+        dots = pairwise_dots([summary, fields.vectors()])
+        return self.mlp(jnp.concatenate([summary, dots], axis=1))
 
 
 class DcnV2(eqx.Module):
@@ -115,7 +134,7 @@ class DcnV2(eqx.Module):
     mlp: Mlp
 
     def __init__(self, sizes: InteractionSizes) -> None:
-        width = sizes.fields * sizes.dim
+        width = sizes.components
         rank = min(sizes.constants.cross_rank, width)
         self.crossings = [
             (_glorot_std(rank, width), _glorot_std(width, rank), jnp.zeros(width))
@@ -123,8 +142,12 @@ class DcnV2(eqx.Module):
         ]
         self.mlp = Mlp([width, *sizes.hidden, sizes.outputs])
 
-    def __call__(self, vectors: Array) -> Array:
-        x = inputs = _flatten(vectors)
-        for down, up, bias in self.crossings:
-            x = x + inputs * (up @ (down @ x) + bias[:, None])
+    def projection(self, layout: FieldColumns) -> ArrayLike:
+        return self.crossings[0][0]
+
+    def __call__(self, projected: Array, fields: Fields) -> Array:
+        x = inputs = fields.components()
+        for number, (down, up, bias) in enumerate(self.crossings):
+            low_rank = projected if number == 0 else x @ down.T
+            x = x + inputs * (low_rank @ up.T + bias[None])
         return self.mlp(x)

@@ -1,14 +1,13 @@
 """The settings that, with its schema, give a ready model's weights their shapes and meaning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
-import numpy as np
 
-from oarlock._base.types import HostArray
 from oarlock.models.ranking.families import FAMILIES
+from oarlock.models.ranking.layout import Layout
 from oarlock.models.ranking.network import Network, NetworkSpec
-from oarlock.models.schema import CATEGORICAL, CROSSES, Encoded, Schema
+from oarlock.models.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Architecture:
         hidden: The widths of the hidden layers.
         members: The size of the ensemble.
         negative_rate: The share of the negative rows that the training data kept.
+        dims: The width for the ids of some columns, in place of `dim`.
+        numeric_dim: The width for numeric features, if it is not `dim`.
     """
 
     name: str
@@ -28,29 +29,30 @@ class Architecture:
     hidden: list[int]
     members: int = 1
     negative_rate: float = 1.0
+    dims: dict[str, int] = field(default_factory=dict)
+    numeric_dim: int | None = None
 
-    def table_shapes(self, schema: Schema) -> dict[str, tuple[int, int]]:
-        """Returns each table's rows and width. A cross has linear weights but no vector."""
-        outputs = schema.head.num_outputs
-        member_widths = {CATEGORICAL: self._vector_dim + outputs, CROSSES: outputs}
-        return {
-            name: (rows, self.members * member_widths[name])
-            for name, rows in schema.table_sizes.items()
-        }
+    def layout(self, schema: Schema) -> Layout:
+        # Features that share a table have the width of the first.
+        by_table: dict[str, int] = {}
+        for feature, table in zip(schema.categorical, schema.table_names, strict=True):
+            by_table.setdefault(table, self._used(self.dims.get(feature.columns[0])))
+        dims = [by_table[table] for table in schema.table_names]
+        return Layout(schema, dims, self._used(self.dim), self.members)
 
     def network_spec(self, schema: Schema) -> NetworkSpec:
+        inputs = self.layout(schema).inputs
         stds = schema.prior_stds
-        of_bags = [stds[bag.feature] for bag in schema.bags]
+        of_inputs = [stds[given.number] for given in inputs for _ in range(given.fields)]
         return NetworkSpec(
             family=self.name,
-            dim=self._vector_dim,
             hidden=tuple(self.hidden),
             members=self.members,
             outputs=schema.head.num_outputs,
-            num_single=schema.num_single,
-            bag_sizes=tuple(bag.size for bag in schema.bags),
+            inputs=inputs,
             num_numeric=len(schema.numeric),
-            prior_stds=(*stds[: schema.num_single], *of_bags, *stds[len(schema.categorical) :]),
+            numeric_dim=self._used(self.numeric_dim),
+            prior_stds=(*of_inputs, *stds[len(schema.categorical) :]),
             constants=schema.model_constants,
         )
 
@@ -58,17 +60,8 @@ class Architecture:
         """Returns a network that has shapes in place of its weights."""
         return jax.eval_shape(lambda: Network(jax.random.key(0), self.network_spec(schema)))
 
-    @property
-    def _vector_dim(self) -> int:
-        return 0 if FAMILIES[self.name].interaction is None else self.dim
-
-
-def ids_by_table(encoded: Encoded) -> dict[str, HostArray]:
-    """Returns the rows to look up in each of the model's tables."""
-    ids = {CATEGORICAL: encoded[CATEGORICAL]}
-    if not encoded[CATEGORICAL].shape[1]:
-        # A model of numbers alone still looks up one row, which it leaves unused.
-        ids[CATEGORICAL] = np.zeros((len(encoded[CATEGORICAL]), 1), np.int32)
-    if encoded[CROSSES].shape[1]:
-        ids[CROSSES] = encoded[CROSSES]
-    return ids
+    def _used(self, dim: int | None) -> int:
+        """Returns the width that a setting comes to. A family may have no vectors."""
+        if FAMILIES[self.name].interaction is None:
+            return 0
+        return self.dim if dim is None else dim

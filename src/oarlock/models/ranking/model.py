@@ -23,10 +23,10 @@ from oarlock.data.cells import Cells, Floats, count_rows
 from oarlock.data.in_memory import TableLike, as_chunk, is_stream
 from oarlock.models.activations import softmax
 from oarlock.models.heads import ClassValue
-from oarlock.models.ranking.architecture import Architecture, ids_by_table
-from oarlock.models.ranking.network import VECTORS, Network
+from oarlock.models.ranking.architecture import Architecture
+from oarlock.models.ranking.layout import Layout, pool
+from oarlock.models.ranking.network import Network
 from oarlock.models.schema import (
-    CATEGORICAL,
     ITEM_WEIGHTS,
     POSITIONS,
     Coverage,
@@ -42,6 +42,8 @@ from oarlock.storage.exports import Export, Rows
 
 #: The limit on the size of the network's inputs for one batch.
 _MAX_BATCH_NUMBERS = 2**24
+#: The key of a batch under which the looked-up rows are, by stack.
+_VECTORS = "vectors"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -51,7 +53,7 @@ class ReadyModel:
     Attributes:
         schema: How it encodes rows, and its head.
         architecture: The settings that shape its weights.
-        tables: The weights of its tables, by name.
+        tables: The weights of its tables, by the name of their stack.
         network: Its dense part.
     """
 
@@ -82,7 +84,7 @@ class ReadyModel:
         param_shapes = {name: leaf.shape for name, leaf in by_name({"params": template}).items()}
         actual = {name: array.shape for name, array in params.items()}
         actual |= {name: rows.values.shape for name, rows in tables.items()}
-        if actual != param_shapes | architecture.table_shapes(schema):
+        if actual != param_shapes | architecture.layout(schema).stack_shapes:
             raise ValueError("its weights do not have the shapes that its settings and schema give")
         leaves = [jax.device_put(np.array(params[name])) for name in param_shapes]
         network = jax.tree.unflatten(jax.tree.structure(template), leaves)
@@ -94,8 +96,12 @@ class ReadyModel:
         description = export.description
         architecture = Architecture(**description["model"])
         schema = schema_from_json(description["schema"], description["format_version"])
-        tables = {name: export.table(name) for name in schema.table_sizes}
+        tables = {name: export.table(name) for name in architecture.layout(schema).stack_shapes}
         return cls.from_weights(schema, architecture, tables, export.params())
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return self.architecture.layout(self.schema)
 
     @property
     def classes(self) -> list[ClassValue]:
@@ -203,7 +209,7 @@ class ReadyModel:
         """A short batch is filled up, so a very wide model would take gigabytes for one row."""
         schema = self.schema
         num_vectors = sum(schema.id_widths) + len(schema.crosses) + len(schema.numeric)
-        width = self.tables[CATEGORICAL].values.shape[1]
+        width = max(rows.values.shape[1] for rows in self.tables.values())
         numbers = num_vectors * width + len(schema.numeric) * schema.model_constants.pieces
         return _MAX_BATCH_NUMBERS // numbers
 
@@ -234,15 +240,21 @@ class ReadyModel:
     def _look_up(self, encoded: Encoded, rows: NDArray[np.intp]) -> dict[str, PyTree]:
         """Returns the network's batch for some of the encoded rows."""
         chosen = {name: values[rows] for name, values in encoded.items()}
-        vectors = {name: self.tables[name].take(ids) for name, ids in ids_by_table(chosen).items()}
-        return {VECTORS: vectors, ITEM_WEIGHTS: chosen[ITEM_WEIGHTS], POSITIONS: chosen[POSITIONS]}
+        ids = self.layout.stacked_ids(chosen)
+        vectors = {stack: self.tables[stack].take(ids[stack]) for stack in ids}
+        return {_VECTORS: vectors, ITEM_WEIGHTS: chosen[ITEM_WEIGHTS], POSITIONS: chosen[POSITIONS]}
 
 
 @jax.jit
 def _ensemble_mean(network: Network, batch: Mapping[str, PyTree]) -> jax.Array:
-    return network(batch).mean(1)
+    return _apply(network, batch).mean(1)
 
 
 @jax.jit
 def _each_member(network: Network, batch: Mapping[str, PyTree]) -> jax.Array:
-    return network(batch)
+    return _apply(network, batch)
+
+
+def _apply(network: Network, batch: Mapping[str, PyTree]) -> jax.Array:
+    pooled = pool(network.spec.inputs, batch[_VECTORS], batch[ITEM_WEIGHTS])
+    return network.from_stacked(pooled, batch[POSITIONS])

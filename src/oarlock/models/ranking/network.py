@@ -1,34 +1,43 @@
 """The dense part of the ready models: everything between the looked-up rows and the outputs.
 
-A *field* is one vector that takes part in the interaction. Each single-valued feature, each bag of
-list items and each numeric feature gives one, followed by a linear weight for each output.
+A *field* is one vector that takes part in the interaction, followed by a linear weight for each
+output. Each categorical feature gives one, or one for each position if it is a sequence, and so
+does each numeric feature.
 
 A model is an ensemble. Its members lie side by side in each table row, so they cost one lookup.
 """
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from oarlock._base.types import PyTree
+from oarlock.models.ranking._curves import embed_numbers
+from oarlock.models.ranking._fields import FieldColumns, Fields
 from oarlock.models.ranking._interactions import Interaction, InteractionSizes
 from oarlock.models.ranking.families import FAMILIES
-from oarlock.models.schema import CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS, ModelConstants
+from oarlock.models.ranking.layout import Input
+from oarlock.models.schema import CROSSES, ModelConstants
 
-#: The key of a batch under which the looked-up rows are, by table.
-VECTORS = "vectors"
 _NUMERIC_INITIAL_STD = 0.01
+
+
+class _Rows(NamedTuple):
+    """One or more fields of a batch, with all members of each field side by side."""
+
+    values: Array
+    dim: int
 
 
 class Scales(NamedTuple):
@@ -46,53 +55,51 @@ class NetworkSpec:
 
     Attributes:
         family: A key of `FAMILIES`.
-        dim: The width of a field's vector.
         hidden: The widths of the interaction's hidden layers.
         members: The size of the ensemble.
         outputs: The number of outputs of each member.
-        num_single: How many of a row's ids are each a field.
-        bag_sizes: How the other ids are grouped into bags, in order.
-        num_numeric: The number of numeric features.
+        inputs: The categorical features, in the order of their fields.
+        num_numeric: The number of numeric features, whose fields come last.
+        numeric_dim: The width of their vectors.
         prior_stds: For each field and then for each cross, the size of its effects.
         constants: Those that the model is stored with.
     """
 
     family: str
-    dim: int
     hidden: tuple[int, ...]
     members: int
     outputs: int
-    num_single: int
-    bag_sizes: tuple[int, ...]
+    inputs: tuple[Input, ...]
     num_numeric: int
+    numeric_dim: int
     prior_stds: tuple[float, ...]
     constants: ModelConstants
 
     @property
-    def num_fields(self) -> int:
-        return self.num_single + len(self.bag_sizes) + self.num_numeric
-
-    @property
-    def member_width(self) -> int:
-        """How many columns of a table row each member has."""
-        return self.dim + self.outputs
+    def dims(self) -> list[int]:
+        """The width of each field's vector."""
+        categorical = [given.dim for given in self.inputs for _ in range(given.fields)]
+        return categorical + [self.numeric_dim] * self.num_numeric
 
     def scales(self) -> Scales:
         constants = self.constants
+        num_fields = len(self.dims)
         scales = np.array(self.prior_stds, np.float32) * np.float32(math.sqrt(constants.penalty))
-        linear = scales[: self.num_fields]
+        linear = scales[:num_fields]
         smallest = constants.min_vector_scale
         if FAMILIES[self.family].has_only_pairs:
             smallest = constants.numeric_vector_scale
         vectors = np.clip(linear / 2, smallest, constants.max_vector_scale)
-        vectors[self.num_fields - self.num_numeric :] = constants.numeric_vector_scale
-        return Scales(vectors, linear, scales[self.num_fields :])
+        vectors[num_fields - self.num_numeric :] = constants.numeric_vector_scale
+        return Scales(vectors, linear, scales[num_fields:])
 
-    def column_scales(self) -> NDArray[np.float32]:
-        """Returns each field's factor on each column of a row, as [fields, members * width]."""
+    def column_scales(self) -> list[NDArray[np.float32]]:
+        """Returns each field's factor on each column of a row of its table."""
         scales = self.scales()
-        pairs = np.column_stack([scales.vectors, scales.linear])
-        return np.tile(np.repeat(pairs, [self.dim, self.outputs], axis=1), self.members)
+        return [
+            np.tile(np.repeat([vector, linear], [dim, self.outputs]), self.members)
+            for vector, linear, dim in zip(scales.vectors, scales.linear, self.dims, strict=True)
+        ]
 
 
 class Network(eqx.Module):
@@ -101,9 +108,7 @@ class Network(eqx.Module):
     The names of the attributes are the names of the weights in checkpoints and exports.
 
     Attributes:
-        curves: Each numeric feature's piecewise-linear function, of shape
-            [numeric features, members * member_width, pieces + 2]. The last axis has the rise over
-            each piece, the rise over the whole range, and the value for a missing number.
+        curves: Each numeric feature's piecewise-linear function, as `embed_numbers` takes them.
         towers: The members' interactions, stacked along a first axis. A linear model has None.
         bias: Of shape [members, outputs].
     """
@@ -115,71 +120,69 @@ class Network(eqx.Module):
 
     def __init__(self, key: Array, spec: NetworkSpec, bias: ArrayLike = 0.0) -> None:
         self.spec = spec
-        shape = spec.num_numeric, spec.members * spec.member_width, spec.constants.pieces + 2
+        width = spec.members * (spec.numeric_dim + spec.outputs)
+        shape = spec.num_numeric, width, spec.constants.pieces + 2
         numeric_stds = jnp.full(shape, _NUMERIC_INITIAL_STD)
         self.curves, self.towers = _draw_normal(key, (numeric_stds, _interaction_stds(spec)))
         self.bias = jnp.broadcast_to(jnp.float32(bias), (spec.members, spec.outputs))
 
-    def __call__(self, batch: Mapping[str, PyTree]) -> Array:
-        """Maps a batch of encoded rows, with their VECTORS, to [batch, members, outputs].
+    def __call__(self, vectors: Mapping[str, Array], positions: Array) -> Array:
+        """Returns the outputs, of shape [batch, members, outputs].
 
-        Inside, the batch is the last axis. The others are short, and so would leave a CPU's vector
-        lanes and an accelerator's tiles mostly empty.
+        Args:
+            vectors: By name, each categorical feature's pooled rows, of shape [batch, width] or for
+                a sequence [batch, length, width]. `CROSSES` has the shape [batch, crosses, width].
+            positions: Those of the numeric features, of shape [batch, features].
         """
-        spec = self.spec
-        scales = spec.scales()
-        fields = self._fields(batch)
-        outputs = (fields[:, :, spec.dim :] * scales.linear[None, :, None, None]).sum(1)
-        outputs += self.bias[..., None]
-        if len(scales.crosses):
-            cross_effects = batch[VECTORS][CROSSES] * scales.crosses[None, :, None]
-            outputs += cross_effects.sum(1).T.reshape(outputs.shape)
-        if self.towers is not None:
-            vectors = fields[:, :, : spec.dim] * scales.vectors[None, :, None, None]
-            outputs += jax.vmap(lambda interaction, x: interaction(x))(self.towers, vectors)
-        return outputs.transpose(2, 0, 1)
+        parts = [_Rows(vectors[given.name], given.dim) for given in self.spec.inputs]
+        return self._outputs(parts, vectors.get(CROSSES), positions)
+
+    def from_stacked(self, vectors: Mapping[str, Array], positions: Array) -> Array:
+        """Does the same, given each stack's pooled rows, of shape [batch, fields, width]."""
+        dims = {given.stack: given.dim for given in self.spec.inputs}
+        parts = [_Rows(vectors[stack], dim) for stack, dim in dims.items()]
+        return self._outputs(parts, vectors.get(CROSSES), positions)
 
     def shifted(self, offset: float) -> "Network":
         """Returns a copy with `offset` added to every output."""
         bias = np.asarray(self.bias) + np.float32(offset)
         return eqx.tree_at(lambda network: network.bias, self, bias)
 
-    def _fields(self, batch: Mapping[str, PyTree]) -> Array:
-        """Returns all fields, of shape [members, fields, member_width, batch]."""
+    def _outputs(self, parts: list[_Rows], crosses: Array | None, positions: Array) -> Array:
         spec = self.spec
-        rows = jax.lax.collapse(batch[VECTORS][CATEGORICAL], 1).T
-        rows = rows.reshape(-1, spec.members, spec.member_width, rows.shape[1]).swapaxes(0, 1)
+        scales = spec.scales()
+        layout = FieldColumns(np.array(spec.dims), spec.outputs, scales.vectors, scales.linear)
 
-        bounds = np.cumsum([0, *spec.bag_sizes]).tolist()
-        items = rows[:, spec.num_single : spec.num_single + bounds[-1]]
-        weighted = items * batch[ITEM_WEIGHTS].T[None, :, None]
-        bags = [weighted[:, start:end].sum(1, keepdims=True) for start, end in pairwise(bounds)]
-        numeric = self._embed_numbers(batch[POSITIONS].T)
-        return jnp.concatenate([rows[:, : spec.num_single], *bags, numeric], axis=1)
+        def member_outputs(interaction: Interaction | None, matrix: Array) -> Array:
+            if interaction is None:
+                return matrix @ layout.linear_sum().T
+            projection = layout.spread(
+                jnp.multiply(interaction.projection(layout), layout.scales[None])
+            )
+            products = matrix @ jnp.concatenate([projection, layout.linear_sum()]).T
+            projected, linear = jnp.split(products, [len(projection)], axis=1)
+            return linear + interaction(projected, Fields(matrix, layout))
 
-    def _embed_numbers(self, positions: Array) -> Array:
-        """Piecewise-linear encoding, from [features, batch] to [members, features, width, batch].
+        if spec.num_numeric:
+            numeric = embed_numbers(self.curves, positions, spec.constants)
+            parts = [*parts, _Rows(numeric, spec.numeric_dim)]
+        matrices = _by_member(parts, spec.members, spec.outputs)
+        outputs = jax.vmap(member_outputs, out_axes=1)(self.towers, matrices) + self.bias[None]
+        if crosses is not None:
+            outputs += (crosses * scales.crosses[None, :, None]).sum(1).reshape(outputs.shape)
+        return outputs
 
-        The function is a sum of ramps: one over each piece, and one over the whole range. As the
-        weights are its rises, a penalty on them keeps it smooth.
-        """
-        spec = self.spec
-        pieces = spec.constants.pieces
-        slope_scale = spec.constants.slope_scale
-        # After the ramps comes one of size 0, whose weight is for a missing number.
-        starts = np.array([*range(pieces), 0, 0])
-        lengths = np.array([1] * pieces + [pieces, 1])
-        sizes = np.array([slope_scale / math.sqrt(pieces)] * pieces + [slope_scale, 0])
-        means = 1 - (starts + lengths / 2) / pieces
-        constants = np.array([starts, lengths, means, sizes], np.float32)
-        starts, lengths, means, sizes = constants[:, None, :, None]
 
-        at = positions[:, None]
-        ramps = (jnp.clip((at - starts) / lengths, 0, 1) - means) * sizes
-        if_missing = (sizes == 0).astype(np.float32)
-        embedded = self.curves @ jnp.where(jnp.isnan(at), if_missing, ramps)
-        shape = spec.num_numeric, spec.members, spec.member_width, positions.shape[1]
-        return embedded.reshape(shape).swapaxes(0, 1)
+def _by_member(parts: Sequence[_Rows], members: int, outputs: int) -> Array:
+    """Returns each member's fields side by side, of shape [members, batch, columns]."""
+    if members == 1:
+        return jnp.concatenate([lax.collapse(part.values, 1) for part in parts], axis=1)[None]
+    runs = []
+    for dim, run in itertools.groupby(parts, key=lambda part: part.dim):
+        rows = jnp.concatenate([lax.collapse(part.values, 1) for part in run], axis=1)
+        by_member = rows.reshape(rows.shape[0], -1, members, dim + outputs).transpose(2, 0, 1, 3)
+        runs.append(lax.collapse(by_member, 2))
+    return jnp.concatenate(runs, axis=2)
 
 
 def _interaction_stds(spec: NetworkSpec) -> Interaction | None:
@@ -187,7 +190,10 @@ def _interaction_stds(spec: NetworkSpec) -> Interaction | None:
     interaction = FAMILIES[spec.family].interaction_class()
     if interaction is None:
         return None
-    sizes = InteractionSizes(spec.num_fields, spec.dim, spec.hidden, spec.outputs, spec.constants)
+    dims = spec.dims
+    sizes = InteractionSizes(
+        len(dims), max(dims), sum(dims), spec.hidden, spec.outputs, spec.constants
+    )
     return jax.vmap(lambda: interaction(sizes), axis_size=spec.members)()
 
 

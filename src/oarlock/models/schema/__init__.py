@@ -9,7 +9,7 @@ from oarlock.models.schema._audit import ValueAudit
 from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
 from oarlock.models.schema._constants import ModelConstants
 from oarlock.models.schema._coverage import Coverage
-from oarlock.models.schema._crosses import Cross, Factor
+from oarlock.models.schema._crosses import CountedCross, Cross, Factor, count_ids
 from oarlock.models.schema._declaration import Declaration
 from oarlock.models.schema._declared import DeclaredFeature
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
@@ -18,6 +18,7 @@ from oarlock.models.schema._schema import (
     CROSSES,
     ITEM_WEIGHTS,
     POSITIONS,
+    UNUSED_TABLE,
     Encoded,
     IdFeature,
     PositionFeature,
@@ -37,7 +38,9 @@ __all__ = [
     "ITEM_WEIGHTS",
     "POSITIONS",
     "UNKNOWN_ID",
+    "UNUSED_TABLE",
     "CategoricalFeature",
+    "CountedCross",
     "Coverage",
     "Cross",
     "Declaration",
@@ -51,6 +54,7 @@ __all__ = [
     "PositionFeature",
     "Schema",
     "ValueAudit",
+    "count_ids",
     "refuse_version_1",
     "schema_from_json",
     "schema_to_json",

@@ -47,7 +47,6 @@ class Coverage:
             )
             if _has_vocabulary(feature) and feature.columns[0] not in self._numbers
         ]
-        self._offsets = np.repeat(schema.feature_offsets[:-1], schema.id_widths)
 
     def reset(self) -> None:
         self.rows = 0
@@ -71,7 +70,7 @@ class Coverage:
         is_unreadable = np.isnan(encoded[POSITIONS])
         for column, number in self._numbers.items():
             found[column] = is_unreadable[:, number]
-        ids = encoded[CATEGORICAL] - self._offsets[None]
+        ids = encoded[CATEGORICAL]
         is_item = np.ones(ids.shape, bool)
         is_item[:, self._schema.num_single :] = encoded[ITEM_WEIGHTS] != 0
         for feature, span in self._vocabularies:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.cells import Integers
+from oarlock.data.cells import Integers, Mask
 from oarlock.models.schema._categorical import UNKNOWN_ID
 
 # Stored keys were hashed with these two, so they belong to the format and cannot change.
@@ -17,6 +17,8 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _KEY_SHIFT = np.uint64(64 - 40)
 #: If effects have this standard deviation, even a combination's single row tells something.
 _LARGE_EFFECT = 0.25
+#: The smallest count of each range of counts that has an id. They belong to the format.
+_COUNT_STEPS = 0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024
 
 
 class Factor(NamedTuple):
@@ -53,7 +55,7 @@ class Cross:
     def num_ids(self) -> int:
         return 1 + len(self.keys)
 
-    def encode(self, levels: Sequence[Integers]) -> NDArray[np.intp]:
+    def encode(self, levels: Sequence[Integers], is_counted: Mask | bool = False) -> Integers:
         return self.ids_of(self.hash(levels))
 
     def hash(self, levels: Sequence[Integers]) -> NDArray[np.uint64]:
@@ -74,3 +76,45 @@ class Cross:
         keys = np.array([*self.keys, 2**64 - 1], np.uint64)
         order = np.argsort(keys)
         return keys[order], order + 1
+
+
+@dataclass(frozen=True)
+class CountedCross:
+    """Gives an id to how often a combination has occurred. A new one has `UNKNOWN_ID`.
+
+    Where most combinations are too rare to learn an effect for, it may still tell much whether one
+    is usual. That needs no label.
+
+    Attributes:
+        counted: The combinations.
+        counts: How many rows of the training data have had each.
+    """
+
+    counted: Cross
+    counts: list[int]
+
+    @staticmethod
+    def fit(factors: Sequence[Factor], levels: Sequence[Integers]) -> "CountedCross":
+        keys, counts = np.unique(Cross(list(factors), []).hash(levels), return_counts=True)
+        return CountedCross(Cross(list(factors), keys.tolist()), counts.tolist())
+
+    @property
+    def factors(self) -> list[Factor]:
+        return self.counted.factors
+
+    @property
+    def num_ids(self) -> int:
+        return len(_COUNT_STEPS)
+
+    def encode(self, levels: Sequence[Integers], is_counted: Mask | bool = False) -> Integers:
+        """A row that `is_counted` is taken out of its count, as a new row is not in it."""
+        return count_ids(self._count_by_id[self.counted.encode(levels)] - is_counted)
+
+    @functools.cached_property
+    def _count_by_id(self) -> NDArray[np.int64]:
+        return np.array([0, *self.counts])
+
+
+def count_ids(counts: Integers) -> Integers:
+    """Returns the range of counts that each is in."""
+    return np.searchsorted(_COUNT_STEPS[1:], counts, "right")

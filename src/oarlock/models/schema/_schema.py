@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,13 +11,15 @@ import pydantic
 from numpy.typing import DTypeLike, NDArray
 
 from oarlock._base.types import HostArray
-from oarlock.data.cells import Chunk, Floats, Integers, Mask, count_rows, in_parallel
+from oarlock.data.cells import Chunk, Floats, Integers, Mask, count_rows
 from oarlock.data.notations import Notation
+from oarlock.data.threads import in_parallel
 from oarlock.models.heads import StoredHead
 from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
 from oarlock.models.schema._constants import ModelConstants
-from oarlock.models.schema._crosses import Cross
+from oarlock.models.schema._crosses import CountedCross, Cross
 from oarlock.models.schema._declared import DeclaredFeature
+from oarlock.models.schema._names import distinct_names, name_of_feature
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
 
 IdFeature: TypeAlias = Annotated[
@@ -26,12 +29,13 @@ PositionFeature: TypeAlias = NumericFeature | FrequencyFeature
 #: Arrays with a first axis of rows. `Schema.encode` describes them.
 Encoded: TypeAlias = dict[str, HostArray]
 
-# The keys of `Encoded`. The first two also name the model's tables. Checkpoints and exported
-# programs have these spellings.
-CATEGORICAL = "views"
+# The keys of `Encoded`. Checkpoints and exported programs have the last three spellings.
+CATEGORICAL = "categorical"
 CROSSES = "crosses"
 ITEM_WEIGHTS = "weights"
 POSITIONS = "positions"
+#: A model of numbers alone has a table of one row, so that all models are trained in one way.
+UNUSED_TABLE = "unused"
 
 #: Fewer rows than this are not worth the cost of starting threads.
 _MIN_THREADED_ROWS = 4096
@@ -51,20 +55,12 @@ class FeatureValues(NamedTuple):
     positions: list[HostArray]
 
 
-class Bag(NamedTuple):
-    """Neighbouring ids of one list feature, whose vectors the network adds up."""
-
-    feature: int
-    size: int
-
-
 @dataclass(frozen=True)
 class Schema:
     """The features and the head of one model.
 
-    All categorical features share one table and all crosses another, so that nothing is done once
-    per column. A feature's *number* is its position in `categorical + numeric`. The aliases are the
-    keys under which the fields are stored.
+    A feature's *number* is its position in `categorical + numeric`. The aliases are the keys under
+    which the fields are stored.
 
     Attributes:
         categorical: The features that give ids. The single-valued ones come before the lists.
@@ -80,7 +76,7 @@ class Schema:
     head: Annotated[StoredHead, pydantic.Field(alias="label")]
     categorical: Annotated[list[IdFeature], pydantic.Field(alias="views")]
     numeric: Annotated[list[PositionFeature], pydantic.Field(alias="curves")]
-    crosses: list[Cross] = field(default_factory=list)
+    crosses: list[Cross | CountedCross] = field(default_factory=list)
     prior_stds: Annotated[list[float], pydantic.Field(alias="spreads")] = field(
         default_factory=list
     )
@@ -115,17 +111,6 @@ class Schema:
         """The number of categorical features that give one id for each row."""
         return sum(not feature.max_items for feature in self.categorical)
 
-    @property
-    def bags(self) -> list[Bag]:
-        """A bag for each list feature, but one for each position of a sequence."""
-        bags = []
-        for number, feature in enumerate(self.categorical):
-            if isinstance(feature, DeclaredFeature) and feature.is_sequence:
-                bags += [Bag(number, 1)] * feature.max_items
-            elif feature.max_items:
-                bags.append(Bag(number, feature.max_items))
-        return bags
-
     @functools.cached_property
     def cross_dependencies(self) -> list[list[int]]:
         """For each cross, the numbers of the categorical features whose ids it depends on."""
@@ -150,6 +135,11 @@ class Schema:
             return feature.column
         return " and ".join(feature.columns)
 
+    def name_of_cross(self, cross: Cross | CountedCross) -> str:
+        """Returns a phrase such as "user x the hour of time"."""
+        name = " x ".join(self.name_of(factor.feature) for factor in cross.factors)
+        return f"the count of {name}" if isinstance(cross, CountedCross) else name
+
     def name_of(self, number: int) -> str:
         """Returns a phrase for a feature, such as "the hour of time"."""
         feature = self._feature(number)
@@ -159,24 +149,32 @@ class Schema:
             return f"the {feature.part} of {feature.column}"
         return self.column_of(number)
 
-    # The layout of the tables
+    # The tables
 
     @functools.cached_property
-    def feature_offsets(self) -> NDArray[np.int64]:
-        """The first table row of each categorical feature, and then the size of the table."""
-        offset_of_owner: dict[str | int, int] = {}
-        offsets = []
-        end = 0
-        for number, feature in enumerate(self.categorical):
-            # Declared features that name the same table share their rows.
-            owner: str | int = number
+    def feature_names(self) -> list[str]:
+        """A distinct name for each categorical feature, such as "user" or "time.hour"."""
+        return distinct_names(map(name_of_feature, self.categorical), reserved=[CROSSES])
+
+    @functools.cached_property
+    def table_names(self) -> list[str]:
+        """The table of each categorical feature. Those that share one know it by the first."""
+        first_of_shared: dict[str, str] = {}
+        names = []
+        for feature, name in zip(self.categorical, self.feature_names, strict=True):
             if isinstance(feature, DeclaredFeature) and feature.declaration.table:
-                owner = feature.declaration.table
-            if owner not in offset_of_owner:
-                offset_of_owner[owner] = end
-                end += feature.num_ids
-            offsets.append(offset_of_owner[owner])
-        return np.array([*offsets, max(end, 1)])
+                name = first_of_shared.setdefault(feature.declaration.table, name)
+            names.append(name)
+        return names
+
+    @functools.cached_property
+    def table_sizes(self) -> dict[str, int]:
+        """The number of rows of each table. All crosses have theirs in the table `CROSSES`."""
+        pairs = zip(self.table_names, self.categorical, strict=True)
+        sizes = {table: feature.num_ids for table, feature in pairs} or {UNUSED_TABLE: 1}
+        if self.crosses:
+            sizes[CROSSES] = int(self.cross_offsets[-1])
+        return sizes
 
     @functools.cached_property
     def cross_offsets(self) -> NDArray[np.int64]:
@@ -184,41 +182,26 @@ class Schema:
         return np.cumsum([0, *(cross.num_ids for cross in self.crosses)])
 
     @property
-    def table_sizes(self) -> dict[str, int]:
-        """The number of rows of each table. A model without crosses has only one."""
-        sizes = {CATEGORICAL: int(self.feature_offsets[-1])}
-        if self.crosses:
-            sizes[CROSSES] = int(self.cross_offsets[-1])
-        return sizes
-
-    def row_ranges(self, table: str) -> list[slice]:
-        """Returns the rows of each feature, or of each cross, in the table of that name."""
-        if table == CATEGORICAL:
-            offsets = self.feature_offsets
-            sizes = [feature.num_ids for feature in self.categorical]
-        else:
-            offsets = self.cross_offsets
-            sizes = [cross.num_ids for cross in self.crosses]
-        starts = offsets[:-1].tolist()
-        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+    def cross_rows(self) -> list[slice]:
+        """The table rows of each cross."""
+        return [slice(start, stop) for start, stop in pairwise(self.cross_offsets.tolist())]
 
     @functools.cached_property
     def id_widths(self) -> list[int]:
         """How many columns of `encoded[CATEGORICAL]` each categorical feature has."""
         return [max(feature.max_items, 1) for feature in self.categorical]
 
-    @functools.cached_property
-    def unknown_rows(self) -> NDArray[np.int32]:
-        """For each single-valued feature, the table row of values that have none of their own."""
-        return (self.feature_offsets[: self.num_single] + UNKNOWN_ID).astype(np.int32)
-
     # Encoding
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def encode(self, chunk: Chunk, is_counted: Mask | bool = False) -> Encoded:
         """Turns rows into the model's inputs.
 
+        Args:
+            chunk: The rows.
+            is_counted: Which of them the schema has been fitted to, or extended by.
+
         Returns:
-            CATEGORICAL: Table rows, of shape [rows, sum of `id_widths`].
+            CATEGORICAL: Each feature's own ids, of shape [rows, sum of `id_widths`].
             CROSSES: Table rows, of shape [rows, crosses].
             ITEM_WEIGHTS: A weight for each of the lists' ids, which is 0 for padding.
             POSITIONS: Of shape [rows, numeric features], with NaN for a missing value.
@@ -226,16 +209,16 @@ class Schema:
         rows = count_rows(chunk)
         values = self.encode_features(chunk)
         levels = self.discretize(values.ids, values.positions) if self.crosses else []
-        cross_ids = _map(lambda cross: cross.encode(levels), self.crosses, rows)
+        cross_ids = _map(lambda cross: cross.encode(levels, is_counted), self.crosses, rows)
         return {
-            CATEGORICAL: _stack(values.ids, rows, np.int32) + self._offset_of_each_id,
+            CATEGORICAL: _stack(values.ids, rows, np.int32),
             CROSSES: _stack(cross_ids, rows, np.int32) + self.cross_offsets[:-1].astype(np.int32),
             ITEM_WEIGHTS: _stack(values.item_weights, rows, np.float32),
             POSITIONS: _stack(values.positions, rows, np.float32),
         }
 
     def encode_features(self, chunk: Chunk) -> FeatureValues:
-        """Encodes each feature on its own, without the crosses or the tables' offsets."""
+        """Encodes each feature on its own, without the crosses."""
         rows = count_rows(chunk)
         pieces = self.model_constants.pieces
         encoded = _map(lambda feature: feature.encode(chunk), self.categorical, rows)
@@ -263,16 +246,12 @@ class Schema:
 
     def is_unknown(self, encoded: Encoded) -> Mask:
         """Returns whether each value has no row of its own, of shape [rows, `num_single`]."""
-        return encoded[CATEGORICAL][:, : self.num_single] == self.unknown_rows
+        return encoded[CATEGORICAL][:, : self.num_single] == UNKNOWN_ID
 
     def _feature(self, number: int) -> IdFeature | PositionFeature:
         if number < len(self.categorical):
             return self.categorical[number]
         return self.numeric[number - len(self.categorical)]
-
-    @functools.cached_property
-    def _offset_of_each_id(self) -> NDArray[np.int32]:
-        return np.repeat(self.feature_offsets[:-1], self.id_widths).astype(np.int32)
 
 
 def _map(

@@ -1,0 +1,35 @@
+"""Puts a second core to use while data is read. Arrow and NumPy release the GIL, so threads do."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import pyarrow as pa
+
+_MAX_THREADS = 8
+
+_Input = TypeVar("_Input")
+_Output = TypeVar("_Output")
+
+
+def in_parallel(function: Callable[[_Input], _Output], columns: Iterable[_Input]) -> list[_Output]:
+    """Maps a function over columns."""
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MAX_THREADS)) as pool:
+        return list(pool.map(function, columns))
+
+
+def read_ahead(items: Generator[_Output, None, None]) -> Iterator[_Output]:
+    """Yields the same items, and makes each one while the one before it is used."""
+    with contextlib.closing(items), ThreadPoolExecutor(1) as thread:
+        # What the generator tells the user goes where the caller's notices go.
+        make_next = functools.partial(contextvars.copy_context().run, next, items, None)
+        coming = thread.submit(make_next)
+        while True:
+            item = coming.result()
+            if item is None:
+                return
+            coming = thread.submit(make_next)
+            yield item

@@ -1,0 +1,43 @@
+"""The piecewise-linear functions that give each numeric feature its field."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from oarlock.models.schema import ModelConstants
+
+
+def embed_numbers(curves: Array, positions: Array, constants: ModelConstants) -> Array:
+    """Evaluates each feature's function, and returns the shape [batch, features * width].
+
+    A function is a sum of ramps: one over each piece, and one over the whole range. As the weights
+    are its rises, a penalty on them keeps it smooth.
+
+    Args:
+        curves: Of shape [features, width, pieces + 2]. The last axis has the rise over each piece,
+            the rise over the whole range, and the value for a missing number.
+        positions: Of shape [batch, features], from 0 to `pieces`, or NaN if a number is missing.
+        constants: The model's.
+    """
+    pieces = constants.pieces
+    at_knots = jnp.einsum("kr,nwr->nwk", _ramps_at_knots(constants), curves)
+    # A missing number is on a knot of its own, after the last.
+    at = jnp.where(jnp.isnan(positions), pieces + 1, positions).T
+    # The batch is last here, as the other axes are too short to fill a CPU's vectors.
+    distances = jnp.abs(at[:, None] - np.arange(pieces + 2, dtype=np.float32)[None, :, None])
+    return lax.collapse(at_knots @ jnp.maximum(1 - distances, 0), 0, 2).T
+
+
+def _ramps_at_knots(constants: ModelConstants) -> Array:
+    """Returns each ramp at each knot, of shape [knots, ramps]. A ramp has a mean of 0."""
+    pieces = constants.pieces
+    starts = np.array([*range(pieces), 0])
+    lengths = np.array([1] * pieces + [pieces])
+    sizes = constants.slope_scale * np.array([1 / math.sqrt(pieces)] * pieces + [1])
+    means = 1 - (starts + lengths / 2) / pieces
+    knots = np.arange(pieces + 1)[:, None]
+    values = np.eye(pieces + 2, dtype=np.float32)
+    values[:-1, :-1] = (np.clip((knots - starts) / lengths, 0, 1) - means) * sizes
+    return jnp.asarray(values)
