@@ -53,7 +53,7 @@ def test_small_files_become_one_chunk_and_errors_still_name_theirs(tmp_path):
         (chunk,) = read_chunks(sources, ["x"], {})
         assert chunk["x"].by_row().to_pylist() == [str(n // 2) for n in range(60)]
         with pytest.raises(ValueError, match=r"17\.csv: the label 'y' .* data row 2\."):
-            list(read_labelled_chunks(sources, ["x"], {}, "y", None))
+            list(read_labelled_chunks(sources, ["x"], {}, ["y"], None))
 
 
 def test_sparks_times_keep_their_year(tmp_path):

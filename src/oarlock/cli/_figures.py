@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from oarlock._base.checks import printable
+
 _CLASS_METRIC_TITLES = {
     "auc": "AUC",
     "group_auc": "AUC by group",
@@ -15,7 +17,22 @@ def summary_lines(result: Mapping[str, object]) -> list[str]:
 
     `result` is what the command prints with --json.
     """
-    lines = [f"{_format_metrics(result, '')} ({result['rows']:,} rows)"]
+    labels = dict.fromkeys(name.partition("/")[2] for name in result if "/" in name)
+    if not labels:
+        return _lines_of_one_label(result)
+
+    from oarlock.models.evaluation import figures_of_label
+
+    shared = {name: value for name, value in result.items() if "/" not in name}
+    lines = []
+    for label in labels:
+        own = _lines_of_one_label(shared | figures_of_label(result, label))
+        lines += [f"{printable(label)}:", *(f"  {line}" for line in own)]
+    return lines
+
+
+def _lines_of_one_label(result: Mapping[str, object]) -> list[str]:
+    lines = [f"{_format_metrics(result, '')} ({result['rows']:,.0f} rows)"]
     of_previous = _format_metrics(result, "previous_")
     if of_previous and result.get("kept") != "previous":
         lines.append(f"{of_previous} for the previous model")

@@ -17,6 +17,7 @@ from oarlock.fitting.config import describe_use
 from oarlock.fitting.job import Job, Stage
 from oarlock.fitting.run import Observer
 from oarlock.models.evaluation import CONSTANT_PREFIX
+from oarlock.models.heads import JOINT_LOSS
 from oarlock.models.ranking.families import FAMILIES
 from oarlock.training import Hook, ProfileServer, Profiling, Trainer
 
@@ -24,7 +25,11 @@ _SHOWN_CROSSES = 3
 #: A profile skips this many steps, which include compilation, unless the run is very short.
 _STEPS_BEFORE_PROFILE = 10
 #: By a head's criterion, the metrics in each epoch's line, with their titles.
-_EPOCH_METRICS = {"log_loss": {"log_loss": "validation", "auc": "AUC"}, "rmse": {"rmse": "RMSE"}}
+_EPOCH_METRICS = {
+    "log_loss": {"log_loss": "validation", "auc": "AUC"},
+    "rmse": {"rmse": "RMSE"},
+    JOINT_LOSS: {JOINT_LOSS: "validation"},
+}
 
 
 class TrainingDisplay(Hook, Observer):

@@ -37,7 +37,15 @@ def _train(
     context: typer.Context,
     data: Data,
     out: Annotated[str, typer.Option(help="A new folder, or that of a run to resume.")],
-    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="The column to predict. Repeat it for several.")
+    ] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A side file, such as one of users, to join on the column that it shares."
+        ),
+    ] = None,
     task: Annotated[
         str | None,
         typer.Option(help="binary, multiclass or regression, if the label leaves doubt."),
@@ -128,7 +136,15 @@ def _train(
     display = TrainingDisplay(as_json, out if profile else None, server)
     with display.showing():
         result = train_run(
-            data, validation, out, settings, mesh, checkpoint_every, display, with_report=True
+            data,
+            validation,
+            out,
+            settings,
+            mesh,
+            checkpoint_every,
+            display,
+            with_report=True,
+            join=join or (),
         )
     if jax.process_index() > 0:
         return
@@ -179,8 +195,8 @@ def _print_ending(
 def _check_eval_files(arguments: list[str], data: list[str]) -> None:
     """Refuses what the shell makes of `--eval test*.csv`, which would train on all but one file."""
     for flag, _, following in zip(arguments, arguments[1:], arguments[2:], strict=False):
-        if flag == "--eval" and len(data) > 1 and following in data:
+        if flag in ("--eval", "--join") and len(data) > 1 and following in data:
             raise ValueError(
-                f"--eval takes one file, so {following} would be trained on. Put its pattern in "
-                "quotes, or repeat --eval for each file, with the training files before it."
+                f"{flag} takes one file, so {following} would be trained on. Put its pattern in "
+                f"quotes, or repeat {flag} for each file, with the training files before it."
             )

@@ -104,7 +104,7 @@ def read_labelled_chunks(
     sources: Sequence[Source],
     columns: Sequence[str],
     notations: Notations,
-    label: str,
+    labels: Sequence[str],
     weight: str | None,
     keep_zero_weights: bool = False,
 ) -> Iterator[Chunk]:
@@ -114,16 +114,16 @@ def read_labelled_chunks(
 
     Args:
         sources: The tables to read.
-        columns: The columns to read besides the label and the weight.
+        columns: The columns to read besides the labels and the weight.
         notations: Those of the columns that do not have the standard one.
-        label: The column that every row must fill.
+        labels: Every row must fill a single one. Of several, a row that has none is skipped.
         weight: The column of the rows' weights, if there is one.
         keep_zero_weights: By default, rows of weight 0 are left out so that they change nothing.
 
     Raises:
         ValueError: If a label is missing, a weight is no number from 0 up, or no row is left.
     """
-    names = list(dict.fromkeys([label, *columns, *([weight] if weight else [])]))
+    names = list(dict.fromkeys([*labels, *columns, *([weight] if weight else [])]))
     empty_rows = collections.Counter[Source]()
     has_rows = False
     has_zero_weights = False
@@ -134,11 +134,12 @@ def read_labelled_chunks(
             is_weightless = (chunk[weight].numbers == 0)[chunk[weight].codes]
         has_zero_weights |= bool(is_weightless.any())
 
-        has_label = _is_filled(chunk[label])
+        has_label = np.any([_is_filled(chunk[label]) for label in labels], axis=0)
         is_unlabelled = ~has_label & ~is_weightless
         is_used = has_label & ~is_weightless
         if is_unlabelled.any():
-            _check_rows_are_empty(stretch, chunk, label, is_unlabelled)
+            if len(labels) == 1:
+                _check_rows_are_empty(stretch, chunk, labels[0], is_unlabelled)
             start = 0
             for source, _, rows in stretch.origins:
                 empty_rows[source] += int(is_unlabelled[start : start + rows].sum())
@@ -153,9 +154,10 @@ def read_labelled_chunks(
         raise ValueError(f"The weight {weight!r} is 0 in every row.")
     if not has_rows:
         raise ValueError(f"{sources[0].name} is empty: it has no rows with values.")
+    what = "empty rows" if len(labels) == 1 else "rows that have none of the labels"
     for source, count in empty_rows.items():
         if count:
-            notices.inform(f"{source.name}: skipped {count:,} empty rows.")
+            notices.inform(f"{source.name}: skipped {count:,} {what}.")
 
 
 def _stretches(

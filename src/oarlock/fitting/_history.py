@@ -29,7 +29,9 @@ def extended(
     if not is_retrain and not is_on_later_rows:
         return history
     prefix = PREVIOUS_PREFIX if is_retrain else ""
-    figures = {name: validation.get(prefix + name) for name in _METRICS}
+    # With several labels, a metric's name ends in its label.
+    names = [name for name in validation if name.partition("/")[0] in _METRICS]
+    figures = {name: validation.get(prefix + name) for name in names}
     known = {name: value for name, value in figures.items() if value is not None}
     return [*history, known][-_MAX_RUNS:]
 
@@ -39,8 +41,7 @@ def recent_figures(history: History) -> dict[str, float]:
     if len(history) < 2:
         return {}
     figures = {}
-    for name in _METRICS:
+    for name in dict.fromkeys(name for run in history for name in run):
         values = [run[name] for run in history if name in run]
-        if values:
-            figures[_RECENT_PREFIX + name] = statistics.median(values)
+        figures[_RECENT_PREFIX + name] = statistics.median(values)
     return figures | {_RECENT_PREFIX + "runs": len(history)}

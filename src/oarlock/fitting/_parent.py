@@ -95,7 +95,7 @@ class Parent:
         head = self.model.schema.head
         # No member of the parent has seen any of these rows, so all of them score each one.
         outputs = self.score(cells, np.full_like(folds, VALIDATE_ONLY), config).outputs
-        labels = head.encode(cells[head.column])
+        labels = head.encode_rows(cells)
 
         is_held_out = folds == VALIDATE_ONLY
         subsets = {"the labels": np.ones_like(is_held_out)}
@@ -104,7 +104,8 @@ class Parent:
             subsets["the held-out rows' labels"] = is_held_out
             subsets["the training rows' labels"] = ~is_held_out
         for subject, chosen in subsets.items():
-            problem = find_label_problem(head, outputs[chosen], labels[chosen], weights[chosen])
-            if problem is not None:
-                return f"{subject} in {head.column!r} {problem}"
+            for task in head.tasks(outputs[chosen], labels[chosen], weights[chosen]):
+                problem = find_label_problem(*task)
+                if problem is not None:
+                    return f"{subject} in {task.head.column!r} {problem}"
         return None

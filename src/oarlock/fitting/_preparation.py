@@ -16,7 +16,6 @@ from oarlock.data.cells import Chunk
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.scratch import ScratchFile
 from oarlock.data.sources import ReadHints, Source
-from oarlock.data.weights import round_sum
 from oarlock.fitting import _defaults, _version_2, ingest
 from oarlock.fitting._evidence import DataSummary, Evidence
 from oarlock.fitting._parent import Parent
@@ -26,7 +25,7 @@ from oarlock.fitting.ingest import ColumnDecision, Dataset, Examples, LabelledCh
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY
 from oarlock.fitting.job import Job, Stage
 from oarlock.models.evaluation import LabelTotals
-from oarlock.models.heads import BinaryHead
+from oarlock.models.heads import BinaryHead, Head
 from oarlock.models.schema import Encoded, Schema
 from oarlock.runtime.messages import first_of
 
@@ -67,7 +66,7 @@ class _Draft:
 def read_hints(config: Config, schema: Schema | None = None) -> ReadHints:
     """Returns what is known of a job's files before they are opened."""
     return ReadHints(
-        names=[config.label] if config.label else [],
+        names=config.labels,
         headerless_columns=0 if schema is None else schema.headerless_columns,
     )
 
@@ -86,6 +85,7 @@ def prepare_job(
     config: Config,
     stored: StoredRun | None = None,
     parent: Parent | None = None,
+    side_files: Sequence[Sequence[Source]] = (),
 ) -> Iterator[Job]:
     """Reads and encodes the rows, which stay on disk for the length of the block.
 
@@ -95,13 +95,16 @@ def prepare_job(
         config: The settings so far.
         stored: For a run that resumes.
         parent: The model that a retrain starts from, for as long as the run needs it.
+        side_files: The files of each table to join. A run that resumes has stored them.
     """
     is_version_2 = stored is not None and stored.is_version_2
     rules = _version_2.READING_RULES if is_version_2 else ingest.ReadingRules()
     with contextlib.closing(ScratchFile()) as encoded_file:
         with contextlib.closing(ScratchFile()) as parsed_file:
             schema = known_schema(stored, parent)
-            dataset = ingest.read_dataset(sources, validation, config, schema, rules, parsed_file)
+            dataset = ingest.read_dataset(
+                sources, validation, side_files, config, schema, rules, parsed_file
+            )
             if stored is not None:
                 draft = _draft_resumed(dataset, stored.first.schema)
             elif parent is not None:
@@ -218,11 +221,18 @@ def _first_stage(
         config = _defaults.for_first_fit(config, rows, schema.model_constants.penalty)
     decisions = draft.decisions + _left_out(dataset)
     config = config.replace(
-        task=schema.head.task,
-        positive=schema.head.positive if isinstance(schema.head, BinaryHead) else None,
+        task=_by_label({head.column: head.task for head in schema.head.parts}, schema),
+        positive=_by_label(
+            {x.column: x.positive for x in schema.head.parts if isinstance(x, BinaryHead)}, schema
+        ),
         columns={d.column: d.use for d in decisions if d.use != "declared"},
     )
     return Stage(config, schema, examples, evidence, is_update)
+
+
+def _by_label(values: dict[str, str], schema: Schema) -> str | dict[str, str] | None:
+    """Returns a setting as a config has it: the value for one label, and a dict for several."""
+    return values.get(schema.head.column) if isinstance(schema.head, Head) else values or None
 
 
 def _encode_first_stage(
@@ -313,9 +323,7 @@ def _merge_constants(
     """Returns the constant for the past's rows and today's together."""
     if past_constant is None:
         past_constant = today.best_constant()
-    weights = [past.summary.rows, today.weight]
-    merged = np.average([past_constant, today.best_constant()], axis=0, weights=weights)
-    return [round_sum(value) for value in merged]
+    return today.merged_with(past_constant, past.summary.rows)
 
 
 def _left_out(dataset: Dataset) -> list[ColumnDecision]:
@@ -335,6 +343,6 @@ def _check_both_sides_have_rows(dataset: Dataset, examples: Examples) -> None:
                 "validation. Add rows, or pass --eval."
             )
         raise ValueError(
-            f"The label {dataset.head.column!r} has only one class, or none, in the {side} rows "
+            f"The label {dataset.head.columns[0]!r} has only one class, or none, in the {side} rows "
             "that have a weight. Add rows, or pick other ones to validate on."
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from oarlock._base import notices
 from oarlock._base.checks import difference
-from oarlock._base.types import JsonObject
+from oarlock._base.types import Json, JsonObject
 from oarlock.data.sources import Source
 from oarlock.fitting.config import Config
 from oarlock.fitting.run_folder import RunFolder, is_same_data
@@ -54,10 +54,10 @@ def inherit_settings(asked: Config, parent: RunFolder) -> Config:
     wanted["columns"] = old.columns | {
         name: use for name, use in asked.columns.items() if name in old.columns or use != "ignore"
     }
-    if asked.dims:
-        spellings = {name.casefold(): name for name in old.dims or {}}
-        given = {spellings.get(name.casefold(), name): dim for name, dim in asked.dims.items()}
-        wanted["dims"] = (old.dims or {}) | given
+    # A setting by column need not repeat what was worked out for the other columns.
+    for setting in "dims", "task", "positive":
+        if isinstance(fixed[setting], dict) and wanted[setting] != fixed[setting]:
+            wanted[setting] = _overridden(fixed[setting], wanted[setting])
     if asked.features:
         wanted["features"] = asked.model_dump()["features"]
     change = difference(fixed, wanted)
@@ -70,6 +70,14 @@ def inherit_settings(asked: Config, parent: RunFolder) -> Config:
     if config.weight == old.weight:
         config = config.with_defaults(weight_is_count=old.weight_is_count)
     return config.with_defaults(batch_size=users_choices(asked, parent).get("batch_size"))
+
+
+def _overridden(stored: JsonObject, given: Json) -> JsonObject:
+    """Applies a setting that has one value for all columns, or values for some of them."""
+    if not isinstance(given, dict):
+        return dict.fromkeys(stored, given)
+    spellings = {name.casefold(): name for name in stored}
+    return stored | {spellings.get(name.casefold(), name): value for name, value in given.items()}
 
 
 def inherit_split(

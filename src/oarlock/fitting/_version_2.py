@@ -20,13 +20,13 @@ from oarlock.fitting.ingest import (
     splits,
     stratified_folds,
 )
-from oarlock.models.heads import Head
+from oarlock.models.heads import ModelHead
 from oarlock.models.ranking.layout import Layout
 from oarlock.models.schema import CROSSES, Schema
 from oarlock.storage.checkpoints import Checkpoint
 
 
-def _restore_holdout(store: ColumnStore, head: Head, config: Config) -> Holdout:
+def _restore_holdout(store: ColumnStore, head: ModelHead, config: Config) -> Holdout:
     """Picks the very rows that version 2 held out for these settings."""
     if config.split not in ("latest", "groups"):
         return Holdout("random", stratified_folds(store, head, config))

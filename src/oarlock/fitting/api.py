@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from oarlock import serving
 from oarlock._base import remote
 from oarlock._base.types import JsonObject
+from oarlock.data.broadcasting import is_column
 from oarlock.data.cells import Cells, Chunk, Floats
 from oarlock.data.in_memory import as_chunk, is_stream
 from oarlock.data.sources import Data
@@ -21,6 +22,7 @@ from oarlock.fitting import _explanation
 from oarlock.fitting.config import Config
 from oarlock.fitting.run import train_run
 from oarlock.fitting.run_folder import RunFolder
+from oarlock.models.activations import softmax
 from oarlock.models.ranking.model import ReadyModel
 from oarlock.serving import scoring
 from oarlock.storage.exports import DESCRIPTION
@@ -34,6 +36,7 @@ class Model(ReadyModel):
     holds an export, so later versions of Oarlock read it.
 
     Attributes:
+        labels: The names of the columns that it predicts.
         classes: The classes in the label's own type, in the order of `probabilities`.
         validation: What `oarlock train --json` prints: the figures on the held-out rows, how those
             were picked, and any warnings. It is empty for an export and for an unfinished run.
@@ -74,7 +77,7 @@ class Model(ReadyModel):
         return scoring.evaluate(self, data, weight, group_by)
 
     def explain(
-        self, rows: Data, *, background: Data | None = None
+        self, rows: Data, *, background: Data | None = None, label: str | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """Gives each column's share of each prediction, as its Shapley value.
 
@@ -86,6 +89,7 @@ class Model(ReadyModel):
             rows: As for `predict`.
             background: Rows to compare with, such as 20 from the training data. Without them, the
                 comparison is with a row in which every value is missing.
+            label: Which predictions to explain, if the model has several labels.
 
         Returns:
             An array of shape [rows] under "(baseline)", which is the mean prediction for the
@@ -107,8 +111,15 @@ class Model(ReadyModel):
             [True, False]
         """
         if background is None:
-            background = dict.fromkeys(self.schema.columns, Cells.from_list([None]))
-        predict = self.probabilities if len(self.classes) > 2 else self.predict
+            background = dict.fromkeys(self.schema.request_columns, Cells.from_list([None]))
+        if label not in self.labels and (label is not None or len(self.labels) > 1):
+            raise ValueError(f"label must be one of {self.labels}, got {label!r}.")
+        number = 0 if label is None else self.labels.index(label)
+
+        def predict(chunk: Chunk) -> Floats:
+            head, outputs = self.outputs_by_head(chunk)[number]
+            return softmax(outputs) if len(head.class_values) > 2 else head.predict(outputs)
+
         return _explanation.explain(predict, self._read(rows), list(self._read(background)))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -126,7 +137,7 @@ class Model(ReadyModel):
         if _names_files(rows) or is_stream(rows):
             return scoring.read(self, rows)
         schema = self.schema
-        return [as_chunk(rows, schema.columns, schema.list_columns, schema.notations)]
+        return [as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)]
 
 
 def _as_model(model: ReadyModel, validation: JsonObject) -> Model:
@@ -137,6 +148,14 @@ def _as_model(model: ReadyModel, validation: JsonObject) -> Model:
 def _names_files(rows: Data) -> bool:
     names = rows if isinstance(rows, list | tuple) and rows else [rows]
     return all(isinstance(name, str | os.PathLike) for name in names)
+
+
+def _side_tables(join: Data | Sequence[Data]) -> Sequence[Data]:
+    """Tells a list of tables from one table, which may itself be a list of rows."""
+    if not isinstance(join, list | tuple):
+        return [join]
+    are_rows = [isinstance(x, Mapping) and not all(map(is_column, x.values())) for x in join]
+    return [join] if any(are_rows) else join
 
 
 def _unpickle(files: Mapping[str, bytes], validation: JsonObject) -> Model:
@@ -184,15 +203,16 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 def fit(
     data: Data,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     *,
+    join: Data | Sequence[Data] = (),
     validation: Data | None = None,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     ignore: Sequence[str] = (),
     **settings: object,
 ) -> Model:
-    """Trains a model that predicts one column from the others, as `oarlock train` does.
+    """Trains a model that predicts one column, or several, from the others.
 
     The task, the use of each column and the size of the model are worked out from the data. A
     single process trains on one device, and a job of several processes on all of theirs.
@@ -200,7 +220,10 @@ def fit(
     Args:
         data: A pandas, Polars or Arrow table, a dict of columns, anything with Arrow's C stream,
             or the names of files, folders or patterns.
-        label: The column to predict. It may also come from `config`, or from `init_from`.
+        label: The column to predict, or a list of them. It may also come from `config`, or from
+            `init_from`.
+        join: A side table, such as one of users, or a list of them, in any of the same forms. Each
+            is joined on the one column that it shares with `data`, and is stored with the model.
         validation: Rows to validate on, in any of the same forms. Without them, the latest rows of
             dated data are held out, and otherwise a random share.
         out: A run folder to keep. If it holds a run of the same call, that run resumes.
@@ -235,5 +258,6 @@ def fit(
     with contextlib.ExitStack() as stack:
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
         mesh = jax.sharding.Mesh(devices, "devices")
-        result = train_run(data, validation, folder, asked, mesh, may_resume=bool(out))
+        tables = _side_tables(join)
+        result = train_run(data, validation, folder, asked, mesh, may_resume=bool(out), join=tables)
         return _as_model(RunFolder(folder).model(), result)

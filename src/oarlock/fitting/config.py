@@ -16,6 +16,7 @@ from pydantic import Field, PositiveInt
 from oarlock._base import remote
 from oarlock._base.checks import check_format_version
 from oarlock._base.types import JsonObject
+from oarlock.data.spelling import folded_name
 from oarlock.fitting._invalid_settings import describe_invalid
 from oarlock.models.heads import Task
 from oarlock.models.ranking.architecture import Architecture
@@ -49,9 +50,9 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
     """All settings. docs/models.md says what each one means, and what its default is."""
 
     format_version: int = FORMAT_VERSION
-    label: str | None = None
-    task: Task | None = None
-    positive: str | None = None
+    label: str | list[str] | None = None
+    task: Task | dict[str, Task] | None = None
+    positive: str | dict[str, str] | None = None
     weight: str | None = None
     weight_is_count: bool | None = None
     negative_rate: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -114,6 +115,10 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             config = config.without("split_by", "split")
         ignored = dict.fromkeys([ignore] if isinstance(ignore, str) else ignore or (), "ignore")
         settings["columns"] = config.columns | dict(settings.get("columns") or {}) | ignored
+        labels = settings.get("label")
+        if isinstance(labels, list | tuple):
+            distinct = list(dict.fromkeys(labels))
+            settings["label"] = distinct[0] if len(distinct) == 1 else distinct or None
         parent = settings.get("init_from")
         if parent:
             absolute = parent if remote.is_remote(parent) else Path(parent).resolve()
@@ -160,6 +165,19 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
         )
 
     @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
+
+    def for_label(self, setting: str | dict[str, str] | None, label: str) -> str | None:
+        """Returns what `task` or `positive` says for one label. A single value is for all."""
+        if not isinstance(setting, dict):
+            return setting
+        for name in setting:
+            if folded_name(name) not in map(folded_name, self.labels):
+                raise ValueError(f"{name!r} has a task or a positive class, but is no label.")
+        return {folded_name(name): value for name, value in setting.items()}.get(folded_name(label))
+
+    @property
     def share_of_negatives_kept(self) -> float:
         return 1.0 if self.negative_rate is None else self.negative_rate
 
@@ -172,7 +190,8 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             # Of the ways to read a cross's key, the last is the one that got furthest.
             details = errors[-1] if "keys" in errors[0]["loc"] else errors[0]
             # Pydantic also lists the branches of a union in the location, with brackets.
-            name = ".".join(str(part) for part in details["loc"] if "[" not in str(part))
+            parts = [str(part) for part in details["loc"]]
+            name = ".".join(part for part in parts if "[" not in part and part != "str")
             known = Declaration.model_fields if "." in name else cls.model_fields
             raise ValueError(prefix + describe_invalid(details, name, known)) from None
 

@@ -6,8 +6,10 @@ folder for the same call to go on from there. All processes of a job go through 
 """
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -37,6 +39,21 @@ from oarlock.training import EarlyStopping, Hook, Trainer
 _DATA_NAME = "rows"
 
 
+class _Given(NamedTuple):
+    """A run's data as the user has named it."""
+
+    training: Data
+    validation: Data | None
+    join: Sequence[Data]
+
+
+class _Opened(NamedTuple):
+    training: list[Source]
+    validation: list[Source]
+    #: The files of each side table.
+    side_files: list[list[Source]]
+
+
 class Observer:
     """Is told when each stage starts, and may add hooks to its trainer. This one does nothing."""
 
@@ -57,6 +74,7 @@ def train_run(
     observer: Observer | None = None,
     with_report: bool = False,
     may_resume: bool = True,
+    join: Sequence[Data] = (),
 ) -> JsonObject:
     """Trains, or resumes, to the end.
 
@@ -70,13 +88,14 @@ def train_run(
         observer: Follows the training.
         with_report: Whether to measure the model and write its page.
         may_resume: False if `out` is temporary, which spares it a copy of the encoded rows.
+        join: The side tables.
 
     Returns:
         What `oarlock train --json` prints.
     """
     with notices.collecting_warnings() as warnings_so_far:
         run = _Run(RunFolder(out), mesh, checkpoint_every, observer or Observer(), warnings_so_far)
-        with run.open(data, validation, asked) as job:
+        with run.open(_Given(data, validation, join), asked) as job:
             if may_resume:
                 run.save(job)
             return run.train(job, with_report)
@@ -104,24 +123,22 @@ class _Run:
         #: Whether a later call could gain from a copy of the encoded rows that it does not have.
         self._needs_saving = True
 
-    def open(
-        self, data: Data, validation: Data | None, asked: Config
-    ) -> contextlib.AbstractContextManager[Job]:
+    def open(self, given: _Given, asked: Config) -> contextlib.AbstractContextManager[Job]:
         """Prepares the job, and holds its folder for the length of the block."""
         if first_of(self._folder.has_run):
-            return self._open_existing(data, validation, asked)
-        return self._open_new(data, validation, asked)
+            return self._open_existing(given, asked)
+        return self._open_new(given, asked)
 
     @contextlib.contextmanager
-    def _open_new(self, data: Data, validation: Data | None, asked: Config) -> Iterator[Job]:
+    def _open_new(self, given: _Given, asked: Config) -> Iterator[Job]:
         config = asked
         parent_run = None if asked.init_from is None else RunFolder(asked.init_from)
         if parent_run is not None:
             config = _retraining.inherit_settings(asked, parent_run)
             self._parent = Parent.load(parent_run.kept())
         hints = read_hints(config, known_schema(None, self._parent))
-        with _open_data(data, validation, hints) as (sources, validation_sources):
-            inputs = _agree_on_inputs(asked, sources, validation_sources)
+        with _open_data(given, hints) as (sources, validation_sources, side_files):
+            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files)
             first_of(self._folder.check_unused)
             if parent_run is not None:
                 learned = first_of(parent_run.learned_files)
@@ -130,7 +147,9 @@ class _Run:
                 sources = _without_skipped(sources, inputs)
                 if not validation_sources:
                     config = _retraining.inherit_split(config, asked, parent_run, sources)
-            with prepare_job(sources, validation_sources, config, parent=self._parent) as job:
+            with prepare_job(
+                sources, validation_sources, config, None, self._parent, side_files
+            ) as job:
                 # This raises if the job does not fit in memory. It must then leave no folder,
                 # which would refuse the smaller settings that remedy it.
                 (job.final or job.first).ranker().embedding(self._mesh)
@@ -142,13 +161,13 @@ class _Run:
                     yield job
 
     @contextlib.contextmanager
-    def _open_existing(self, data: Data, validation: Data | None, asked: Config) -> Iterator[Job]:
+    def _open_existing(self, given: _Given, asked: Config) -> Iterator[Job]:
         folder = self._folder
         config = folder.config()
         stored = self._read_stored()
         hints = read_hints(config, stored.first.schema)
-        with _open_data(data, validation, hints) as (sources, validation_sources):
-            inputs = _agree_on_inputs(asked, sources, validation_sources)
+        with _open_data(given, hints) as (sources, validation_sources, side_files):
+            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files)
             with folder.locked():
                 folder.check_same_inputs(inputs)
                 first_inputs = first_of(folder.inputs)
@@ -272,10 +291,10 @@ class _Run:
             part = FINAL
 
         figures = _verdict.figures_of_kept(best, keeps_previous)
-        warning = worse_than_constant(job.first.schema.head, figures)
         # On broken labels any model loses to a constant, and those have been named already.
-        if warning is not None and not (keeps_previous and has_suspect_labels):
-            notices.warn(warning)
+        if not (keeps_previous and has_suspect_labels):
+            for warning in worse_than_constant(job.first.schema.head, figures):
+                notices.warn(warning)
         history = _history.extended(inputs.get("history", []), best, job.held_out == "latest")
         result = figures | {
             **_history.recent_figures(history),
@@ -334,23 +353,29 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _open_data(
-    data: Data, validation: Data | None, hints: ReadHints
-) -> Iterator[tuple[list[Source], list[Source]]]:
-    with (
-        open_sources(data, hints) as sources,
-        open_sources([] if validation is None else validation, hints) as validation_sources,
-    ):
-        yield sources, validation_sources
+def _open_data(given: _Given, hints: ReadHints) -> Iterator[_Opened]:
+    with contextlib.ExitStack() as stack:
+        validation = [] if given.validation is None else given.validation
+        opened = _Opened(
+            stack.enter_context(open_sources(given.training, hints)),
+            stack.enter_context(open_sources(validation, hints)),
+            [stack.enter_context(open_sources(table, ReadHints())) for table in given.join],
+        )
+        if not all(opened.side_files):
+            raise ValueError("A side table to join has no file.")
+        yield opened
 
 
 def _agree_on_inputs(
-    asked: Config, sources: Sequence[Source], validation: Sequence[Source]
+    asked: Config,
+    sources: Sequence[Source],
+    validation: Sequence[Source],
+    side_files: Sequence[Sequence[Source]],
 ) -> JsonObject:
     """Returns `describe_inputs`, after checking that all processes have the same."""
     if not sources:
         raise ValueError("Name one or more files to train on.")
-    inputs = describe_inputs(asked, sources, validation)
+    inputs = describe_inputs(asked, sources, validation, list(itertools.chain(*side_files)))
     if inputs != first_of(lambda: inputs):
         raise ValueError("The processes have different settings or files. Give all the same.")
     return inputs

@@ -67,7 +67,7 @@ class Outcome:
 
 
 def describe_inputs(
-    asked: Config, training: Sequence[Source], validation: Sequence[Source]
+    asked: Config, training: Sequence[Source], validation: Sequence[Source], side: Sequence[Source]
 ) -> JsonObject:
     """Returns what a command must repeat in order to resume a run: its settings and its data."""
 
@@ -80,6 +80,7 @@ def describe_inputs(
         "asked": asked.model_dump(),
         "training": [describe(source) for source in training],
         "validation": [describe(source) for source in validation],
+        "side": [describe(source) for source in side],
     }
 
 
@@ -162,9 +163,9 @@ class RunFolder(Folder):
         """Refuses to resume with other settings or other data. `describe_inputs` gives them."""
         saved = self.inputs()
         problem = self._changed_setting(saved["asked"], inputs["asked"])
-        for role in "training", "validation":
+        for role in "training", "validation", "side":
             if problem is None:
-                problem = self._changed_data(role, saved[role], inputs[role])
+                problem = self._changed_data(role, saved.get(role, []), inputs[role])
         if problem is not None:
             raise ValueError(
                 f"{problem}. Choose another --out. To update its model with new rows, also add "

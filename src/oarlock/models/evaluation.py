@@ -6,12 +6,13 @@ with a prefix, as in "constant_log_loss".
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from oarlock.data.cells import Floats
 from oarlock.data.weights import round_sum
-from oarlock.models.heads import Head
+from oarlock.models.heads import JOINT_LOSS, Head, JointHead, ModelHead, metric_name
 from oarlock.models.metrics import Metrics
 
 CONSTANT_PREFIX = "constant_"
@@ -20,12 +21,14 @@ PREVIOUS_PREFIX = "previous_"
 GAIN = "loss_gain"
 GAIN_ERROR = "loss_gain_error"
 #: How sentences name the metrics that models are compared by.
-CRITERION_TITLES = {"log_loss": "log-loss", "rmse": "RMSE"}
+CRITERION_TITLES = {"log_loss": "log-loss", "rmse": "RMSE", JOINT_LOSS: "joint loss"}
 
 #: A model with a higher AUC than this ranks rows usefully.
 _USEFUL_AUC = 0.55
 #: If the log of its calibration is further than this from 0, the rate of positives has moved.
 _MOVED_RATE = 0.15
+
+_Value = TypeVar("_Value")
 
 
 class LabelTotals:
@@ -36,7 +39,7 @@ class LabelTotals:
         sums: The total of `Head.label_sums`.
     """
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: ModelHead) -> None:
         self._head = head
         self.weight = 0.0
         self.sums = head.label_sums(np.zeros(0), np.zeros(0)).astype(np.float64)
@@ -49,6 +52,11 @@ class LabelTotals:
     def best_constant(self) -> list[float]:
         """Returns the constant that fits these rows best, in the form of `Schema.constant`."""
         return [round_sum(value) for value in self._head.best_constant(self.sums / self.weight)]
+
+    def merged_with(self, constant: Sequence[float], weight: float) -> list[float]:
+        """Returns the constant for these rows together with earlier ones, which had `constant`."""
+        merged = self._head.merged_constant(constant, weight, self.sums, self.weight)
+        return [round_sum(value) for value in merged]
 
     def metrics_of(self, constant: Sequence[float]) -> dict[str, float]:
         """Returns the figures that a constant gets on these rows."""
@@ -64,7 +72,7 @@ class Evaluator:
             best constant for the measured rows.
     """
 
-    def __init__(self, head: Head, constant: Sequence[float] | None = None) -> None:
+    def __init__(self, head: ModelHead, constant: Sequence[float] | None = None) -> None:
         self._head = head
         self._constant = constant
         self._totals = LabelTotals(head)
@@ -101,14 +109,32 @@ class Evaluator:
         return figures
 
 
-def worse_than_constant(head: Head, figures: Mapping[str, float | None]) -> str | None:
-    """Returns a warning if the model that has these figures does worse than the constant."""
+def figures_of_label(figures: Mapping[str, _Value], label: str) -> dict[str, _Value]:
+    """Returns one label's figures among those of several, under the names that it has alone."""
+    ending = metric_name("", label)
+    names = (name for name in figures if name[name.find("/") :] == ending)
+    return {name.removesuffix(ending): figures[name] for name in names}
+
+
+def worse_than_constant(head: ModelHead, figures: Mapping[str, float | None]) -> list[str]:
+    """Returns a warning for each label that the model does worse on than the constant."""
+    warnings = []
+    for part in head.parts:
+        if isinstance(head, JointHead):
+            subject = f"for {part.column!r}, the model"
+            warnings.append(_compare(subject, part, figures_of_label(figures, part.column)))
+        else:
+            warnings.append(_compare("the model", part, figures))
+    return [warning for warning in warnings if warning is not None]
+
+
+def _compare(subject: str, head: Head, figures: Mapping[str, float | None]) -> str | None:
     of_model = figures.get(head.criterion)
     of_constant = figures.get(CONSTANT_PREFIX + head.criterion)
     if of_model is None or of_constant is None or of_model <= of_constant:
         return None
     warning = (
-        f"the model is worse than a constant on these rows: its {CRITERION_TITLES[head.criterion]} "
+        f"{subject} is worse than a constant on these rows: its {CRITERION_TITLES[head.criterion]} "
         f"is {of_model:#.4g}, and a constant's {of_constant:#.4g}."
     )
     auc = figures.get("auc")

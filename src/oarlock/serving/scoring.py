@@ -53,7 +53,7 @@ def evaluate(
     """
     head = model.schema.head
     if group_by and not isinstance(head, BinaryHead):
-        raise ValueError(f"--group-by gives an AUC, which is for two classes, not {head.task}.")
+        raise ValueError("--group-by gives an AUC, which is for one label of two classes.")
     # The stored constant is for the training rows as given, and predictions are for the full log.
     constant = with_negatives_scaled(model.schema.constant, 1 / model.architecture.negative_rate)
     evaluator = Evaluator(head, constant)
@@ -62,12 +62,14 @@ def evaluate(
     with _open_for(model, data) as sources:
         for source in sources:
             # A sparse source would otherwise read a misspelled name as a column of gaps.
-            for name in filter(None, [head.column, weight, group_by]):
+            for name in filter(None, [*head.columns, weight, group_by]):
                 source.find(name)
-        columns = [*model.schema.columns, *filter(None, [group_by])]
-        chunks = read_labelled_chunks(sources, columns, model.schema.notations, head.column, weight)
+        columns = [*model.schema.request_columns, *filter(None, [group_by])]
+        chunks = read_labelled_chunks(
+            sources, columns, model.schema.notations, head.columns, weight
+        )
         for chunk, outputs in _score_chunks(model, chunks):
-            labels = head.encode(chunk[head.column])
+            labels = head.encode_rows(chunk)
             weights = RowWeights(weight).read(chunk)
             evaluator.update(outputs, labels, weights)
             rows += len(labels)
@@ -80,14 +82,13 @@ def evaluate(
     figures = {"rows": rows, **evaluator.result()}
     if "auc" in figures and figures["auc"] is None:
         raise ValueError(
-            f"The label {head.column!r} has only one class in the rows to evaluate, and AUC "
+            f"The label {head.columns[0]!r} has only one class in the rows to evaluate, and AUC "
             "needs both."
         )
     if group_by:
         figures["group_auc"], figures["groups"] = group_auc.result()
         figures[CONSTANT_PREFIX + "group_auc"] = 0.5
-    warning = worse_than_constant(head, figures)
-    if warning is not None:
+    for warning in worse_than_constant(head, figures):
         notices.warn(warning)
     return figures
 
@@ -114,7 +115,9 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
             raise ValueError(f"--out would overwrite the input {out}. Choose another name.")
 
         file_schema = pa.schema(dict.fromkeys(keep, TEXT) | output_types)
-        chunks = read_chunks(sources, model.schema.columns, model.schema.notations, verbatim=keep)
+        chunks = read_chunks(
+            sources, model.schema.request_columns, model.schema.notations, verbatim=keep
+        )
         rows = 0
         with open_writer(out, file_schema) as write:
             for chunk, outputs in _score_chunks(model, chunks):
@@ -132,17 +135,17 @@ def compute_outputs(model: ReadyModel, data: Data) -> Floats:
 def read(model: ReadyModel, data: Data) -> Iterator[Chunk]:
     """Yields the columns that the model reads, a chunk of rows at a time."""
     with _open_for(model, data) as sources:
-        yield from read_chunks(sources, model.schema.columns, model.schema.notations)
+        yield from read_chunks(sources, model.schema.request_columns, model.schema.notations)
 
 
 @contextlib.contextmanager
 def _open_for(model: ReadyModel, data: Data) -> Iterator[list[Source]]:
     """Opens data that should have the model's columns."""
     schema = model.schema
-    hints = ReadHints(schema.columns, schema.head.column, schema.headerless_columns)
+    hints = ReadHints(schema.request_columns, schema.head.columns, schema.headerless_columns)
     with open_sources(data, hints) as sources:
         for source in sources:
-            for name in schema.columns:
+            for name in schema.request_columns:
                 if source.is_sparse and name not in source:
                     advice = suggest(name, source.columns)
                     notices.inform(f"No record of {source.name} has {name!r}. {advice}")
@@ -154,7 +157,7 @@ def _score_chunks(model: ReadyModel, chunks: Iterable[Chunk]) -> Iterator[tuple[
     audit = ValueAudit(model.schema)
 
     def encoded_chunks() -> Generator[tuple[Chunk, Encoded], None, None]:
-        for chunk in chunks:
+        for chunk in map(model.schema.joined, chunks):
             encoded = model.schema.encode(chunk)
             audit.add(chunk, encoded)
             yield chunk, encoded

@@ -19,7 +19,7 @@ def settled(values, categories=(), label="y"):
     written = pa.array(values, TEXT)
     with contextlib.closing(ScratchFile()) as file:
         store = ColumnStore([{"x": Cells(UNDECIDED.read(written), np.arange(len(values)))}], file)
-        notation = settle_notations(store, ["x"], categories, label, seed=0).get("x", STANDARD)
+        notation = settle_notations(store, ["x"], categories, [label], seed=0).get("x", STANDARD)
         trained = next(store.column("x")).by_row().to_pylist()
     assert notation.read(written).to_pylist() == list(map(notation.read_value, values)) == trained
     return trained
@@ -87,4 +87,4 @@ def test_a_point_that_may_separate_thousands_is_warned_of_beside_decimal_commas(
         contextlib.closing(ScratchFile()) as file,
         pytest.warns(UserWarning, match=r"3\.109 of 'views'.*separates thousands"),
     ):
-        settle_notations(ColumnStore([chunk], file), list(chunk), [], "y", seed=0)
+        settle_notations(ColumnStore([chunk], file), list(chunk), [], ["y"], seed=0)

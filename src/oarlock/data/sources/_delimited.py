@@ -74,8 +74,9 @@ class CsvSource(FileSource):
     def _number_columns(self, hints: ReadHints) -> list[str]:
         """Names the columns of a file without a header, as those of the training files were."""
         names = [f"c{i}" for i in range(hints.headerless_columns or self._width)]
-        if self._width == len(names) - 1 and hints.label in names:
-            names.remove(hints.label)
+        without_labels = [name for name in names if name not in hints.labels]
+        if self._width == len(without_labels):
+            names = without_labels
         if self._width != len(names):
             raise ValueError(
                 f"{self.name} has no header and {self._width} columns, but the training data had "

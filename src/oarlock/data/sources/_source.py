@@ -24,8 +24,8 @@ class ReadHints(NamedTuple):
 
     #: Columns that the caller will ask for.
     names: Sequence[str] = ()
-    #: The label, which a file without a header may lack.
-    label: str | None = None
+    #: The labels, which a file without a header may lack.
+    labels: Sequence[str] = ()
     #: How many columns the training files had if they had no header, and otherwise 0.
     headerless_columns: int = 0
     #: A key of `FORMATS`, which overrides the format that the file's name tells.

@@ -1,16 +1,17 @@
 """Completes a schema with what the labels show: the features' priors, the crosses, and leaks."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data.cells import Chunk, Floats, Integers, evenly_spaced, select_rows
+from oarlock.data.cells import Chunk, Floats, Integers, Mask, evenly_spaced, select_rows
 from oarlock.fitting.ingest import _rare_pairs
 from oarlock.fitting.ingest._cross_search import find_crosses
 from oarlock.fitting.ingest._effects import RandomEffects
 from oarlock.fitting.ingest._leaks import find_leaks
+from oarlock.models.heads import Head
 from oarlock.models.schema import (
     CategoricalFeature,
     CountedCross,
@@ -64,47 +65,104 @@ def analyse(
         with_rare_pairs: Whether to try all pairs of ids, with their counts.
     """
     if not with_crosses:
-        rows = evenly_spaced(len(weights), _ENOUGH_ROWS_FOR_PRIORS)
-        sample = select_rows(sample, rows)
-        weights = weights[rows]
-        periods = None if periods is None else periods[rows]
-    head = schema.head
+        kept = evenly_spaced(len(weights), _ENOUGH_ROWS_FOR_PRIORS)
+        sample = select_rows(sample, kept)
+        weights = weights[kept]
+        periods = None if periods is None else periods[kept]
     values = schema.encode_features(sample)
     levels = schema.discretize(values.ids, values.positions)
-    targets = head.screening_targets(head.encode(sample[head.column]), weights)
+    factors = {}
+    if with_crosses:
+        crossable = [x for x in _crossable_factors(schema) if x.feature not in transient_features]
+        factors = {factor: levels[factor.feature] // factor.coarseness for factor in crossable}
+    rows = _Rows(levels, values.item_weights, factors, weights, periods)
+    labels = schema.head.encode_rows(sample).reshape(len(weights), -1)
+    findings = []
+    for head, own in zip(schema.head.parts, labels.T, strict=True):
+        has_label = ~np.isnan(own)
+        if has_label.any():
+            chosen = rows if has_label.all() else rows.where(has_label)
+            findings.append(_analyse_label(schema, head, own[has_label], chosen, with_rare_pairs))
+
+    # A feature or a cross is as free as the label that it matters most to needs it to be.
+    crosses = _largest(found.crosses for found in findings)
+    counted = _largest(found.counted_crosses for found in findings)
+    of_features = np.max([found.feature_stds for found in findings], axis=0)
+    stds = np.maximum([*of_features, *crosses.values(), *counted.values()], _MIN_PRIOR_STD)
+    leaks = list(dict.fromkeys(column for found in findings for column in found.leaks))
+    return Analysis(
+        stds.round(3).tolist(), list(map(list, crosses)), list(map(list, counted)), leaks
+    )
+
+
+class _Rows(NamedTuple):
+    """The rows that labels are fitted in."""
+
+    levels: list[Integers]
+    item_weights: list[Floats]
+    #: What may be crossed, with each row's level.
+    factors: dict[Factor, Integers]
+    weights: Floats
+    periods: Integers | None
+
+    def where(self, is_chosen: Mask) -> "_Rows":
+        return _Rows(
+            [levels[is_chosen] for levels in self.levels],
+            [weights[is_chosen] for weights in self.item_weights],
+            {factor: levels[is_chosen] for factor, levels in self.factors.items()},
+            self.weights[is_chosen],
+            None if self.periods is None else self.periods[is_chosen],
+        )
+
+
+class _Findings(NamedTuple):
+    """What one label shows. Each cross is given by its factors, with its prior."""
+
+    feature_stds: Floats
+    crosses: dict[tuple[Factor, ...], float]
+    counted_crosses: dict[tuple[Factor, ...], float]
+    leaks: list[str]
+
+
+def _analyse_label(
+    schema: Schema, head: Head, labels: Floats, rows: _Rows, with_rare_pairs: bool
+) -> _Findings:
+    levels = rows.levels
+    targets = head.screening_targets(labels, rows.weights)
     measured = [number for number, feature_levels in enumerate(levels) if feature_levels.ndim == 1]
-    fits = [RandomEffects(target, head.is_classification, weights, periods) for target in targets]
+    fits = [RandomEffects(x, head.is_classification, rows.weights, rows.periods) for x in targets]
     for fit in fits:
         fit.fit(levels[number] for number in measured)
-
-    crosses = []
-    rare_pairs = []
-    if with_crosses:
-        factors = {
-            factor: levels[factor.feature] // factor.coarseness
-            for factor in _crossable_factors(schema)
-            if factor.feature not in transient_features
-        }
-        names = [schema.name_of(number) for number in range(len(levels))]
-        crosses = find_crosses(fits[0], factors, names)
-        if with_rare_pairs and len(weights) <= _rare_pairs.MAX_ROWS:
-            ids = {key: x for key, x in factors.items() if key.feature < schema.num_single}
-            rare_pairs = _rare_pairs.find_rare_pairs(fits[0], ids)
+    names = [schema.name_of(number) for number in range(len(levels))]
+    found = find_crosses(fits[0], rows.factors, names)
 
     # A feature is as free as the target that it matters most to needs it to be.
     stds_by_target = [fit.standard_deviations() for fit in fits]
     of_features = np.full(len(levels), _PRIOR_STD_OF_LISTS)
     of_features[measured] = np.max([stds[: len(measured)] for stds in stds_by_target], axis=0)
-    of_crosses = stds_by_target[0][len(measured) :]
-    if rare_pairs:
+    crosses = dict(zip(map(tuple, found), stds_by_target[0][len(measured) :], strict=True))
+
+    pairs = []
+    if with_rare_pairs and len(labels) <= _rare_pairs.MAX_ROWS:
+        ids = {key: x for key, x in rows.factors.items() if key.feature < schema.num_single}
+        pairs = _rare_pairs.find_rare_pairs(fits[0], ids)
+    if pairs:
         of_features = np.minimum(of_features, _rare_pairs.MAX_FEATURE_STD)
-        added = [pair for pair in rare_pairs if pair not in crosses]
-        crosses += added
-        of_crosses += [_rare_pairs.PAIR_STD] * len(added)
-        of_crosses += [_rare_pairs.COUNT_STD] * len(rare_pairs)
-    prior_stds = np.maximum([*of_features, *of_crosses], _MIN_PRIOR_STD).round(3).tolist()
-    leaks = find_leaks(schema, levels, values.item_weights, targets)
-    return Analysis(prior_stds, crosses, rare_pairs, leaks)
+    for pair in pairs:
+        crosses.setdefault(pair, _rare_pairs.PAIR_STD)
+    counted = dict.fromkeys(pairs, _rare_pairs.COUNT_STD)
+    leaks = find_leaks(schema, levels, rows.item_weights, targets)
+    return _Findings(of_features, crosses, counted, leaks)
+
+
+def _largest(
+    by_label: Iterable[Mapping[tuple[Factor, ...], float]],
+) -> dict[tuple[Factor, ...], float]:
+    merged: dict[tuple[Factor, ...], float] = {}
+    for stds in by_label:
+        for factors, std in stds.items():
+            merged[factors] = max(std, merged.get(factors, 0))
+    return merged
 
 
 def apply_analysis(schema: Schema, sample: Chunk, analysis: Analysis) -> Schema:

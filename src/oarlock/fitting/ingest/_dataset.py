@@ -26,8 +26,8 @@ from oarlock.fitting.ingest._encoding import LabelledChunk
 from oarlock.fitting.ingest._holdout import Holdout, choose_holdout
 from oarlock.fitting.ingest._notations import settle_notations
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
-from oarlock.models.heads import BinaryHead, Head, infer_head
-from oarlock.models.schema import Schema
+from oarlock.models.heads import BinaryHead, JointHead, ModelHead, StoredHead, infer_head
+from oarlock.models.schema import NO_ROW, Join, Schema, joined
 
 
 class ReadingRules(NamedTuple):
@@ -38,7 +38,7 @@ class ReadingRules(NamedTuple):
     expands_counts: bool = True
     chooses_notations: bool = True
     #: Picks the validation rows from stored settings, in place of `choose_holdout`.
-    restore_holdout: Callable[[ColumnStore, Head, Config], Holdout] | None = None
+    restore_holdout: Callable[[ColumnStore, ModelHead, Config], Holdout] | None = None
 
 
 class Sample(NamedTuple):
@@ -71,7 +71,7 @@ class Dataset:
     config: Config
     roles: ColumnRoles
     notations: dict[str, Notation]
-    head: Head
+    head: StoredHead | JointHead
     store: ColumnStore
     weights: RowWeights
     holdout: Holdout
@@ -88,8 +88,9 @@ class Dataset:
         return None if self.read_validation_files is None else self.read_validation_files(columns)
 
     def chunks(self, columns: Sequence[str], is_chosen: Mask) -> Iterator[LabelledChunk]:
-        """Yields the chosen rows, with these columns and those that label, weigh and split them."""
-        extra = [self.head.column, *self.weights.columns, *filter(None, [self.config.split_by])]
+        """Yields the chosen rows, with these columns and those that label, weigh, split or join."""
+        extra = [*self.head.columns, *self.weights.columns, *filter(None, [self.config.split_by])]
+        extra += [table.key for table in self.roles.side_tables]
         for rows, chunk in self.store.chunks(list(dict.fromkeys([*extra, *columns]))):
             is_kept = is_chosen[rows]
             if is_kept.any():
@@ -126,14 +127,22 @@ class Dataset:
                 max_values=resolved(self.config.max_values),
             )
 
-    def head_without_leak(self) -> Head:
+    def head_without_leak(self) -> StoredHead | JointHead:
         """Returns the head with its statistics taken from rows that are never validated on."""
 
-        def read_labels() -> Iterator[tuple[Cells, Floats]]:
+        def read(label: str) -> Iterator[tuple[Cells, Floats]]:
             for chunk in self.chunks([], self.holdout.folds == TRAIN_ONLY):
-                yield chunk.cells[self.head.column], chunk.weights
+                cells = chunk.cells[label]
+                has_label = cells.is_present[cells.codes]
+                yield cells[has_label], chunk.weights[has_label]
 
-        return self.head.refitted(read_labels)
+        for label in self.head.columns:
+            if not any(len(cells) for cells, _ in read(label)):
+                raise ValueError(
+                    f"Only held-out rows have the label {label!r}. Add rows, or pick other ones to "
+                    "validate on."
+                )
+        return self.head.refitted_by(lambda label: functools.partial(read, label))
 
 
 def _select(chunk: Chunk, is_kept: Mask) -> Chunk:
@@ -143,6 +152,7 @@ def _select(chunk: Chunk, is_kept: Mask) -> Chunk:
 def read_dataset(
     sources: Sequence[Source],
     validation: Sequence[Source],
+    side_files: Sequence[Sequence[Source]],
     config: Config,
     schema: Schema | None,
     rules: ReadingRules,
@@ -153,13 +163,16 @@ def read_dataset(
     Args:
         sources: The files to train on.
         validation: The files to validate on. Without any, some training rows are held out.
+        side_files: The files of each table to join.
         config: The settings so far.
         schema: That of the run that resumes, or of the model that is retrained.
         rules: Those of the run's format version.
         file: Where to keep the rows. It must stay open for as long as the result is used.
     """
-    roles = assign_roles(sources, config, schema)
-    config = config.replace(label=roles.label, weight=roles.weight, split_by=roles.split_by)
+    roles = assign_roles(sources, side_files, config, schema)
+    labels = roles.labels
+    label = labels[0] if len(labels) == 1 else labels
+    config = config.replace(label=label, weight=roles.weight, split_by=roles.split_by)
     is_split_settled = (
         rules.restore_holdout is not None
         or bool(validation)
@@ -167,27 +180,34 @@ def read_dataset(
         or config.split == "random"
     )
     unused_times = [] if is_split_settled else unused_time_columns(sources, roles)
-    columns = list(dict.fromkeys([*roles.inputs, *unused_times, *filter(None, [roles.split_by])]))
+    keys = [table.key for table in roles.side_tables]
+    columns = [*roles.inputs, *keys, *unused_times, *filter(None, [roles.split_by])]
+    columns = list(dict.fromkeys(columns))
 
     notations = {} if schema is None else dict(schema.notations)
     undecided = _undecided_columns(roles, columns, schema) if rules.chooses_notations else []
 
     def read(files: Sequence[Source], notations: Notations, columns: Sequence[str]) -> ColumnStore:
+        own = [name for name in [*columns, *keys] if name not in roles.side_columns]
         chunks = read_labelled_chunks(
-            files, columns, notations, roles.label, roles.weight, rules.keeps_zero_weights
+            files, own, notations, labels, roles.weight, rules.keeps_zero_weights
         )
-        return ColumnStore(chunks, file)
+        joins = [Join(table, notations) for table in roles.side_tables]
+        store = ColumnStore((joined(chunk, joins) for chunk in chunks), file)
+        if schema is None and files is sources:
+            _check_matches(store, joins)
+        return store
 
     # A label of NA is missing in any case, and has to be refused while its row is known.
-    provisional = {name: UNDECIDED for name in undecided if name != roles.label}
+    provisional = {name: UNDECIDED for name in undecided if name not in labels}
     store = read(sources, notations | provisional, columns)
     categories = [name for name, use in roles.uses.items() if use == "category"]
-    notations |= settle_notations(store, undecided, categories, roles.label, config.seed)
+    notations |= settle_notations(store, undecided, categories, labels, config.seed)
     weights = RowWeights(roles.weight)
     if roles.weight and rules.expands_counts:
         if config.weight_is_count is None:
             others = [name for name in columns if name != roles.weight]
-            is_summed = _summed_logs.is_summed(store, roles.label, others)
+            is_summed = _summed_logs.is_summed(store, labels, others)
             config = config.replace(weight_is_count=is_summed)
         if config.weight_is_count:
             store, weights = _expand_counts(store, roles.weight, file)
@@ -195,7 +215,8 @@ def read_dataset(
         raise ValueError("weight_is_count needs a column. Name it with --weight.")
 
     if schema is None:
-        head = _fit_head(store, config, roles.label, is_text=sources[0].holds_text(roles.label))
+        heads = [_fit_head(store, config, name, sources[0].holds_text(name)) for name in labels]
+        head = heads[0] if len(heads) == 1 else JointHead(heads)
     else:
         head = schema.head
     config = _defaults.for_model(config, store.rows, head.num_outputs)
@@ -207,7 +228,9 @@ def read_dataset(
     elif rules.restore_holdout is not None:
         holdout = rules.restore_holdout(store, head, config)
     else:
-        config, holdout = choose_holdout(store, head, config, [roles.inputs, unused_times])
+        # A side table's dates are those of a user or an item, and not the row's.
+        own_inputs = [name for name in roles.inputs if name not in roles.side_columns]
+        config, holdout = choose_holdout(store, head, config, [own_inputs, unused_times])
     read_validation = functools.partial(read, validation, notations) if validation else None
     weights = weights.with_mean_of_one(store)
     return Dataset(config, roles, notations, head, store, weights, holdout, read_validation)
@@ -218,11 +241,12 @@ def _undecided_columns(
 ) -> list[str]:
     """Returns the columns whose notation is for these rows to decide."""
     if schema is not None:
-        fixed = {*schema.columns, *schema.notations, roles.label, roles.weight}
+        fixed: set[str | None] = {*schema.columns, *schema.request_columns, *schema.notations}
+        fixed |= {*roles.labels, roles.weight}
     else:
         # A declared feature gives TensorFlow's ids, which are those of the text as it is.
         fixed = {*roles.declared, roles.weight}
-    return [name for name in [roles.label, *columns] if name not in fixed]
+    return [name for name in [*roles.labels, *columns] if name not in fixed]
 
 
 def _expand_counts(
@@ -237,8 +261,28 @@ def _expand_counts(
     return expanded, weights
 
 
-def _fit_head(store: ColumnStore, config: Config, label: str, is_text: bool) -> Head:
-    head = infer_head(label, lambda: store.column(label), config.task, config.positive, is_text)
+def _check_matches(store: ColumnStore, joins: Sequence[Join]) -> None:
+    for join in joins:
+        table = join.table
+        if not any((join.rows_of(keys) != NO_ROW).any() for keys in store.column(table.key)):
+            example = next(store.column(table.key)).to_list()[0]
+            raise ValueError(
+                f"No {table.key!r} of the rows is in {table.name}. They have {example!r:.40}, and it "
+                f"has {table.keys[0]!r:.40}. Spell them alike."
+            )
+
+
+def _fit_head(store: ColumnStore, config: Config, label: str, is_text: bool) -> StoredHead:
+    def read() -> Iterator[Cells]:
+        # Only one of several labels may be missing.
+        return (cells[cells.is_present[cells.codes]].compacted() for cells in store.column(label))
+
+    if not any(map(len, read())):
+        raise ValueError(f"The label {label!r} is missing in every row.")
+    task = config.for_label(config.task, label)
+    head = infer_head(label, read, task, config.for_label(config.positive, label), is_text)
+    if config.negative_rate is not None and len(config.labels) > 1:
+        raise ValueError("--negative-rate is for one label. With several, weigh rows by --weight.")
     if config.negative_rate is not None and not isinstance(head, BinaryHead):
         raise ValueError(f"--negative-rate is for two classes, and {label!r} is {head.task}.")
     return head

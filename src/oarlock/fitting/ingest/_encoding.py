@@ -128,7 +128,7 @@ class Examples:
         cells, folds, weights, recency = chunk
         head = self._schema.head
         self.audit.add(cells, encoded)
-        labels = head.encode(cells[head.column])
+        labels = head.encode_rows(cells)
         encoded |= {LABEL: labels, WEIGHT: weights.astype(np.float32), FOLD: folds.astype(np.int32)}
         is_trained = folds != VALIDATE_ONLY
         is_validated = folds != TRAIN_ONLY

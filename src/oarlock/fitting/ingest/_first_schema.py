@@ -12,6 +12,7 @@ from oarlock.data.spelling import tidy_name
 from oarlock.fitting.config import resolved
 from oarlock.fitting.ingest._analysis import Analysis, analyse, apply_analysis
 from oarlock.fitting.ingest._column_checks import AnomalyShares, measure_anomalies
+from oarlock.fitting.ingest._columns import with_only
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._drift import Drift, calendar_day_features
 from oarlock.fitting.ingest._inference import ColumnDecision, infer_schema
@@ -83,7 +84,10 @@ def _fit_features(dataset: Dataset) -> tuple[Schema, list[ColumnDecision]]:
         head = dataset.head_without_leak()
         schema, decisions = infer_schema(training, head, dataset.roles.uses, declarations)
 
-    read = {*schema.columns, head.column, dataset.config.split_by}
+    schema = dataclasses.replace(
+        schema, side_tables=with_only(dataset.roles.side_tables, schema.columns)
+    )
+    read = {*schema.columns, *schema.request_columns, *head.columns, dataset.config.split_by}
     notations = {name: notation for name, notation in dataset.notations.items() if name in read}
     for number, decision in enumerate(decisions):
         if decision.column in notations:

@@ -15,6 +15,7 @@ import numpy as np
 from oarlock._base import notices
 from oarlock._base.types import HostArray
 from oarlock.data.cells import Cells, Chunk, Integers, Mask
+from oarlock.fitting.ingest._columns import with_only
 from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns, Vocabulary
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._row_counts import RowCounts
@@ -51,6 +52,8 @@ def grow_schema(
 ) -> GrownSchema:
     """Gives rows to new values that occur often enough. At a limit, the commonest have the rows.
 
+    The side tables become those that the dataset was read with.
+
     Args:
         schema: The trained model's.
         counts: How much data has trained each row of its tables so far.
@@ -79,7 +82,10 @@ def grow_schema(
         if isinstance(frequency, FrequencyFeature):
             old_ids = _old_ids(schema.categorical[frequency.source], features[frequency.source])
             numeric[number] = frequency.reindexed(old_ids)
-    grown = dataclasses.replace(schema, categorical=features, numeric=numeric)
+    side_tables = with_only(dataset.roles.side_tables, schema.columns)
+    grown = dataclasses.replace(
+        schema, categorical=features, numeric=numeric, side_tables=side_tables
+    )
     if schema.crosses:
         chunks = (chunk.cells for chunk in dataset.chunks(schema.columns, is_chosen))
         grown = dataclasses.replace(grown, crosses=_grow_crosses(grown, counts[CROSSES], chunks))

@@ -19,7 +19,7 @@ from oarlock.fitting.ingest import splits
 from oarlock.fitting.ingest._dating import find_time_column
 from oarlock.fitting.ingest._timeline import Timeline, split_for
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
-from oarlock.models.heads import BinaryHead, Head
+from oarlock.models.heads import BinaryHead, ModelHead
 
 HoldoutKind: TypeAlias = Literal["latest", "groups", "random", "files"]
 
@@ -62,7 +62,7 @@ class Holdout:
 
 
 def choose_holdout(
-    store: ColumnStore, head: Head, config: Config, time_candidates: Sequence[Sequence[str]]
+    store: ColumnStore, head: ModelHead, config: Config, time_candidates: Sequence[Sequence[str]]
 ) -> tuple[Config, Holdout]:
     """Picks the validation rows, and returns the settings with what it has decided.
 
@@ -96,14 +96,14 @@ def choose_holdout(
     return _at_random(store, head, config.replace(split="random"))
 
 
-def stratified_folds(store: ColumnStore, head: Head, config: Config) -> Folds:
+def stratified_folds(store: ColumnStore, head: ModelHead, config: Config) -> Folds:
     """Holds out the settings' share of each class at random."""
-    strata = (head.strata(head.encode(cells)) for cells in store.column(head.column))
+    strata = (head.strata(head.encode_rows(chunk)) for _, chunk in store.chunks(head.columns))
     fraction = resolved(config.validation_fraction)
     return splits.stratified(strata, fraction, resolved(config.members), config.seed)
 
 
-def _at_random(store: ColumnStore, head: Head, config: Config) -> tuple[Config, Holdout]:
+def _at_random(store: ColumnStore, head: ModelHead, config: Config) -> tuple[Config, Holdout]:
     fraction = _fraction(config, "random", store.rows)
     config = config.replace(validation_fraction=fraction)
     if config.weight_is_count:
@@ -113,7 +113,7 @@ def _at_random(store: ColumnStore, head: Head, config: Config) -> tuple[Config, 
     return config, Holdout("random", folds)
 
 
-def _by_column(store: ColumnStore, head: Head, config: Config) -> tuple[Config, Holdout]:
+def _by_column(store: ColumnStore, head: ModelHead, config: Config) -> tuple[Config, Holdout]:
     column = resolved(config.split_by)
     # The draw must not depend on the other columns, of which a resumed run reads fewer.
     sample = store.take([column], store.draw_rows(config.seed, num_columns=1))[column]
@@ -154,7 +154,7 @@ def _fraction(config: Config, split: Split, rows: int) -> float:
     return fraction
 
 
-def _has_both_classes_on_each_side(store: ColumnStore, head: Head, holdout: Holdout) -> bool:
+def _has_both_classes_on_each_side(store: ColumnStore, head: ModelHead, holdout: Holdout) -> bool:
     if holdout.kind != "latest" or not isinstance(head, BinaryHead):
         return True
     earlier_classes: set[float] = set()

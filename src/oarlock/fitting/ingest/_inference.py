@@ -12,7 +12,7 @@ from oarlock.data.lists import items_of
 from oarlock.fitting.config import Use
 from oarlock.fitting.ingest._column_uses import Guess, guess_use
 from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns
-from oarlock.models.heads import Head
+from oarlock.models.heads import JointHead, StoredHead
 from oarlock.models.schema import (
     CategoricalFeature,
     Declaration,
@@ -69,7 +69,7 @@ class _ColumnFit(NamedTuple):
 
 def infer_schema(
     training: TrainingColumns,
-    head: Head,
+    head: StoredHead | JointHead,
     uses: Mapping[str, Use | None],
     declarations: Sequence[Declaration],
 ) -> tuple[Schema, list[ColumnDecision]]:

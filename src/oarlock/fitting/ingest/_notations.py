@@ -35,7 +35,11 @@ _DESCRIPTIONS: dict[Form, str] = {
 
 
 def settle_notations(
-    store: ColumnStore, columns: Sequence[str], categories: Collection[str], label: str, seed: int
+    store: ColumnStore,
+    columns: Sequence[str],
+    categories: Collection[str],
+    labels: Collection[str],
+    seed: int,
 ) -> dict[str, Notation]:
     """Chooses notations, respells the store by them, and returns those that are not standard.
 
@@ -43,7 +47,7 @@ def settle_notations(
         store: Has the columns in the `UNDECIDED` notation.
         columns: The columns to decide on. The choice for one does not depend on the others.
         categories: The columns that the user wants as categories, even if they look like amounts.
-        label: The label's name.
+        labels: The labels' names.
         seed: Seeds the sample.
     """
     rows = store.draw_rows(seed, max_rows=_SAMPLE_ROWS)
@@ -60,7 +64,7 @@ def settle_notations(
         form = choose_form(sample)
         if name in categories and form != "brackets":
             form = None
-        if name == label:
+        if name in labels:
             is_quantity = len(sample.values) > _MAX_CLASSES
             is_number = form in ("decimal point", "decimal comma")
             return Notation(form if is_quantity and is_number else None), False

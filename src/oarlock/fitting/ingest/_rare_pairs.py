@@ -34,13 +34,13 @@ _MIN_GAIN = 2
 
 
 class _Pair(NamedTuple):
-    factors: list[Factor]
+    factors: tuple[Factor, ...]
     ids: DenseIds
     #: For each row, how many other rows have its combination.
     others: Integers
 
 
-def find_rare_pairs(fit: RandomEffects, ids: Mapping[Factor, Integers]) -> list[list[Factor]]:
+def find_rare_pairs(fit: RandomEffects, ids: Mapping[Factor, Integers]) -> list[tuple[Factor, ...]]:
     """Returns the pairs to add both as crosses and as counts, which are all or none.
 
     Args:
@@ -83,5 +83,5 @@ def _candidates(fit: RandomEffects, levels: Mapping[Factor, Integers]) -> list[_
         # Where one column follows from the other, the pair is that column again.
         is_new = np.count_nonzero(counts) > 1.05 * max(sizes[first], sizes[second])
         if is_new and np.mean(others > 0) >= _MIN_REPEATED_SHARE:
-            pairs.append(_Pair([first, second], combined, others))
+            pairs.append(_Pair((first, second), combined, others))
     return pairs

@@ -23,22 +23,22 @@ _MIN_PAIRS = 8
 _MAX_AGREEMENT = 0.02
 
 
-def is_summed(store: ColumnStore, label: str, columns: Sequence[str]) -> bool:
+def is_summed(store: ColumnStore, labels: Sequence[str], columns: Sequence[str]) -> bool:
     """Returns whether rows that are equal in `columns` come once for each label, as from GROUP BY.
 
     In a full log, such rows have the same label at least as often as any two rows do.
     """
     pairs = agreeing = agreeing_by_chance = 0.0
-    for _, chunk in itertools.islice(store.chunks([label, *columns]), _CHUNKS_EXAMINED):
+    for _, chunk in itertools.islice(store.chunks([*labels, *columns]), _CHUNKS_EXAMINED):
         # A column that sets every row apart, such as a row number, would hide the equal rows.
         keys = [chunk[name].codes for name in columns if np.bincount(chunk[name].codes).max() > 1]
         groups = _group_rows(keys, count_rows(chunk))
-        labels = chunk[label].codes
-        paired_labels = labels[np.bincount(groups)[groups] > 1]
+        outcomes = _group_rows([chunk[label].codes for label in labels], len(groups))
+        paired_labels = outcomes[np.bincount(groups)[groups] > 1]
         label_shares = np.bincount(paired_labels) / max(len(paired_labels), 1)
         chunk_pairs = _count_pairs(groups)
         pairs += chunk_pairs
-        agreeing += _count_pairs(_group_rows([groups, labels], len(groups)))
+        agreeing += _count_pairs(_group_rows([groups, outcomes], len(groups)))
         agreeing_by_chance += chunk_pairs * np.square(label_shares).sum()
     has_enough = agreeing_by_chance >= _MIN_PAIRS / 2 or pairs >= max(2, store.rows / 3)
     never_agree = agreeing <= _MAX_AGREEMENT * agreeing_by_chance

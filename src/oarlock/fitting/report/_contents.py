@@ -15,7 +15,7 @@ from oarlock.fitting.ingest import describe_columns
 from oarlock.fitting.report import _logs
 from oarlock.fitting.report._findings import FINDINGS_FILE, ColumnFindings, Findings
 from oarlock.fitting.run_folder import RunFolder
-from oarlock.models.heads import HEADS, Head
+from oarlock.models.heads import HEADS, JointHead, ModelHead
 from oarlock.profiler import sessions
 from oarlock.storage.checkpoints import Checkpoint
 from oarlock.tracer.session import TRACE_FILE
@@ -95,8 +95,11 @@ class Contents:
         return {} if self.checkpoint is None else self.checkpoint.notes["progress"]
 
     @property
-    def head_class(self) -> type[Head] | None:
-        return None if self.config is None or self.config.task is None else HEADS[self.config.task]
+    def head_class(self) -> type[ModelHead] | None:
+        task = None if self.config is None else self.config.task
+        if task is None:
+            return None
+        return JointHead if isinstance(task, dict) else HEADS[task]
 
     @property
     def kept_figures(self) -> JsonObject:

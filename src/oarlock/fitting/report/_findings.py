@@ -54,6 +54,17 @@ class CalibrationBin:
     rows: int
 
 
+@dataclass(frozen=True)
+class LabelFindings:
+    """The quality of one of several labels."""
+
+    name: str
+    #: A key of `HEADS`.
+    task: str
+    rocs: list[Roc]
+    calibration: list[CalibrationBin]
+
+
 class Findings(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     """All that was measured of a run's best model."""
 
@@ -70,6 +81,8 @@ class Findings(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     shuffled_rows: int
     rocs: list[Roc]
     calibration: list[CalibrationBin]
+    #: A model of several labels has these in place of the two above.
+    labels: list[LabelFindings] = []
     columns: list[ColumnFindings]
     #: By column and metric, how much the metric changes when the column is shuffled.
     importance: dict[str, dict[str, float]]

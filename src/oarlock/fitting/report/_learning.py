@@ -16,6 +16,7 @@ NOT_METRICS = "split", "step", "epoch", "rows", "skipped_steps", "rows_per_s"
 _TITLES = {
     "loss": "Loss",
     "log_loss": "Log-loss",
+    "joint_loss": "Joint loss",
     "auc": "AUC",
     "accuracy": "Accuracy",
     "rmse": "RMSE",
@@ -28,6 +29,9 @@ _MAX_CHARTS = 24
 
 
 def title_of(metric: str) -> str:
+    name, _, label = metric.partition("/")
+    if label and name in _TITLES:
+        return f"{_TITLES[name]} of {printable(label)}"
     return _TITLES.get(metric, printable(metric))
 
 
@@ -95,7 +99,7 @@ def _metrics_to_plot(records: Sequence[Record], is_ready_model: bool) -> list[st
     names = dict.fromkeys(name for record in records for name in record)
     metrics = [name for name in names if name not in NOT_METRICS]
     if is_ready_model:
-        of_others = CONSTANT_PREFIX, PREVIOUS_PREFIX, GAIN
+        of_others = CONSTANT_PREFIX, PREVIOUS_PREFIX, GAIN, "rows/"
         metrics = [name for name in metrics if not name.startswith(of_others)]
         if "log_loss" in metrics:
             # The log-loss is the loss again, and the RMSE says little of a class.

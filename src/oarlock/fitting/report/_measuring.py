@@ -15,8 +15,8 @@ from oarlock.fitting.ingest import LABEL, WEIGHT
 from oarlock.fitting.job import Job
 from oarlock.fitting.report import _quality
 from oarlock.fitting.report._encoded_columns import EncodedColumns
-from oarlock.fitting.report._findings import ColumnFindings, Findings
-from oarlock.models.heads import Head
+from oarlock.fitting.report._findings import ColumnFindings, Findings, LabelFindings
+from oarlock.models.heads import ModelHead
 from oarlock.runtime import heartbeat
 from oarlock.training import Trainer
 
@@ -44,6 +44,16 @@ def measure(job: Job, ranker: Ranker, trainer: Trainer) -> Findings:
     budget = _SHUFFLED_SHARE * trainer.step * ranker.settings.batch_size
     rows_per_column = int(np.clip(budget, *_SHUFFLED_ROWS_BOUNDS)) // len(columns.names)
     shuffled = sample[: max(_MIN_SHUFFLED_ROWS_PER_COLUMN, rows_per_column)]
+    labels = [
+        LabelFindings(
+            task.head.column,
+            task.head.task,
+            _quality.roc_curves(*task),
+            _quality.calibration(*task),
+        )
+        for task in head.tasks(outputs, sample[LABEL], weights)
+    ]
+    has_one_label = len(head.parts) == 1
     return Findings(
         step=trainer.step,
         training_rows=examples.training.rows,
@@ -51,8 +61,9 @@ def measure(job: Job, ranker: Ranker, trainer: Trainer) -> Findings:
         overlap=examples.overlap,
         sampled_rows=len(sample),
         shuffled_rows=len(shuffled),
-        rocs=_quality.roc_curves(head, outputs, sample[LABEL], weights),
-        calibration=_quality.calibration(head, outputs, sample[LABEL], weights),
+        rocs=labels[0].rocs if has_one_label else [],
+        calibration=labels[0].calibration if has_one_label else [],
+        labels=[] if has_one_label else labels,
         columns=_describe_columns(job, columns, training, sample),
         importance=_importance(head, columns, scorer, shuffled, outputs[: len(shuffled)]),
         devices=_describe_devices(trainer.mesh),
@@ -92,7 +103,7 @@ class _Scorer:
 
 
 def _importance(
-    head: Head, columns: EncodedColumns, scorer: _Scorer, records: Records, outputs: Floats
+    head: ModelHead, columns: EncodedColumns, scorer: _Scorer, records: Records, outputs: Floats
 ) -> dict[str, dict[str, float]]:
     """Returns each column's permutation importance, given the outputs for the rows as they are."""
 

@@ -6,22 +6,31 @@ from oarlock._base.checks import printable
 from oarlock._base.types import JsonObject
 from oarlock.fitting.config import describe_use
 from oarlock.fitting.report._contents import Contents
-from oarlock.fitting.report._findings import ColumnFindings, Findings, Roc
+from oarlock.fitting.report._findings import ColumnFindings, Findings, LabelFindings, Roc
 from oarlock.fitting.report._learning import title_of
 from oarlock.html.charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.html.elements import Content, section, tag
 from oarlock.html.numbers import format_share
 from oarlock.html.tables import Figure, Name, table
-from oarlock.models.evaluation import CONSTANT_PREFIX, PREVIOUS_PREFIX
-from oarlock.models.heads import Head, MulticlassHead
+from oarlock.models.evaluation import CONSTANT_PREFIX, PREVIOUS_PREFIX, figures_of_label
+from oarlock.models.heads import HEADS, Head, ModelHead, MulticlassHead
 
 _NOT_MEASURED = "Not known. To measure it, run the same oarlock train command again, to its end."
 _PREDICTORS = {"Kept model": "", "Previous model": PREVIOUS_PREFIX, "Constant": CONSTANT_PREFIX}
 _CHART_HEIGHT = 380
 
 
-def validation_table(record: JsonObject) -> Content:
+def validation_tables(record: JsonObject, labels: Sequence[str]) -> Content:
     """Shows the kept model's figures, beside those of the predictors that it has to beat."""
+    if len(labels) < 2:
+        return _validation_table("Validation", record)
+    return [
+        _validation_table(f"Validation of {printable(label)}", figures_of_label(record, label))
+        for label in labels
+    ]
+
+
+def _validation_table(heading: str, record: JsonObject) -> Content:
     candidates = ["auc", "log_loss", "accuracy"] if "log_loss" in record else ["rmse"]
     metrics = [name for name in candidates if name in record]
     rows: list[list[Name | Figure]] = []
@@ -33,29 +42,37 @@ def validation_table(record: JsonObject) -> Content:
     if len(rows) < 2:
         return None
     note = (
-        f"On the same {record['rows']:,} rows, whose labels none of them was fitted to. The "
+        f"On the same {record['rows']:,.0f} rows, whose labels none of them was fitted to. The "
         "constant predicts the training rows' mean for every row."
     )
-    return section("Validation", table(["", *map(title_of, metrics)], rows), note=note)
+    return section(heading, table(["", *map(title_of, metrics)], rows), note=note)
 
 
 def measured_sections(run: Contents) -> list[Content]:
     """Returns the sections that come from the findings, or says that there are none."""
     head = run.head_class
-    has_roc = head is None or head.is_classification
+    has_roc = head is None or not issubclass(head, Head) or head.is_classification
     title = "ROC and calibration" if has_roc else "Calibration"
     columns = _columns(run.columns) if run.columns else section("Columns", note="Not known.")
     if run.findings is None or run.config is None or head is None:
         not_measured = [section(name, note=_NOT_MEASURED) for name in (title, "Feature importance")]
         return [not_measured, columns]
     is_downsampled = run.config.negative_rate is not None
-    quality = _quality(title, run.findings, head, is_downsampled)
+    findings = run.findings
+    quality = [
+        _quality(f"{printable(x.name)}: {title}", findings, x, is_downsampled)
+        for x in findings.labels
+    ]
+    if issubclass(head, Head):
+        label = LabelFindings("", head.task, findings.rocs, findings.calibration)
+        quality = [_quality(title, findings, label, is_downsampled)]
     return [quality, _importance(run.findings, head), columns]
 
 
-def _quality(title: str, findings: Findings, head: type[Head], is_downsampled: bool) -> Content:
-    charts = [_roc_chart(findings.rocs)] if findings.rocs else []
-    charts.append(_calibration_chart(findings, head))
+def _quality(title: str, findings: Findings, label: LabelFindings, is_downsampled: bool) -> Content:
+    head = HEADS[label.task]
+    charts = [_roc_chart(label.rocs)] if label.rocs else []
+    charts.append(_calibration_chart(label, head))
     note = (
         f"The model of step {findings.step:,}, on {findings.sampled_rows:,} of the "
         f"{findings.validation_rows:,} validation rows. If it is calibrated, its dots "
@@ -81,7 +98,7 @@ def _roc_chart(rocs: Sequence[Roc]) -> Content:
     return tag("div", chart, legend(colors))
 
 
-def _calibration_chart(findings: Findings, head: type[Head]) -> Content:
+def _calibration_chart(findings: LabelFindings, head: type[Head]) -> Content:
     points = [(bin_.predicted, bin_.actual) for bin_ in findings.calibration]
     predicted_title, actual_title = head.calibration_titles
     x = Axis.around(predicted_title, [value for point in points for value in point])
@@ -95,7 +112,7 @@ def _calibration_chart(findings: Findings, head: type[Head]) -> Content:
     return tag("div", chart)
 
 
-def _importance(findings: Findings, head: type[Head]) -> Content:
+def _importance(findings: Findings, head: type[ModelHead]) -> Content:
     metrics = list(dict.fromkeys([head.criterion, *head.headline_metrics]))
     harm = {name: changes.get(head.criterion, 0) for name, changes in findings.importance.items()}
     total_harm = sum(max(value, 0) for value in harm.values())

@@ -10,6 +10,7 @@ from oarlock.fitting.report._logs import Start
 from oarlock.fitting.run_folder import FINAL, PREVIOUS, Outcome, RunFolder
 from oarlock.html.elements import page, tag, tiles
 from oarlock.html.numbers import UNKNOWN
+from oarlock.models.heads import HEADS, metric_name
 
 _MAX_HEADLINE_METRICS = 4
 
@@ -28,6 +29,7 @@ def write_page(folder: RunFolder, out: str | None = None) -> remote.Location:
 
 def _render(run: Contents) -> bytes:
     warnings = [] if run.outcome is None else run.outcome.result.get("warnings", [])
+    labels = [] if run.config is None else run.config.labels
     return page(
         "Training report",
         printable(run.location),
@@ -35,7 +37,7 @@ def _render(run: Contents) -> bytes:
         tag("p", printable(" ".join(_summary(run))), id="summary"),
         [tag("p", f"Warning: {printable(text)}", class_="left-out") for text in warnings],
         [tag("p", f"Left out: {printable(text)}", class_="left-out") for text in run.problems],
-        _model_sections.validation_table(run.kept_figures) if run.is_ready_model else None,
+        _model_sections.validation_tables(run.kept_figures, labels) if run.is_ready_model else None,
         _learning.learning_curves(run.records, run.progress.get("best"), run.is_ready_model),
         _model_sections.measured_sections(run) if run.is_ready_model else None,
         _job_sections.tables(run),
@@ -51,6 +53,9 @@ def _headlines(run: Contents) -> dict[str, str]:
     figures = run.kept_figures
     if run.head_class is None:
         metrics = [name for name in figures if name not in _learning.NOT_METRICS]
+    elif run.config is not None and isinstance(run.config.task, dict):
+        tasks = run.config.task.items()
+        metrics = [metric_name(HEADS[task].headline_metrics[0], label) for label, task in tasks]
     else:
         metrics = list(run.head_class.headline_metrics)
     headlines = {}
@@ -78,8 +83,11 @@ def _summary(run: Contents) -> Iterator[str]:
     """Yields the sentences below the headline figures."""
     config = run.config
     if config is not None:
-        positive = f" = {config.positive}" if config.positive else ""
-        yield f"The {config.model} model predicts {config.label!r}{positive}."
+        targets = []
+        for label in config.labels:
+            positive = config.for_label(config.positive, label)
+            targets.append(f"{label!r} = {positive}" if positive else repr(label))
+        yield f"The {config.model} model predicts {' and '.join(targets)}."
     if run.findings is not None:
         yield f"It trained on {run.findings.training_rows:,} rows."
     if config is not None and not _has_finished(run):

@@ -96,6 +96,9 @@ class RegressionHead(Head):
     def predict(self, outputs: Floats) -> Floats:
         return self.decode(outputs[:, 0])
 
+    def mean_loss(self, criterion: float) -> float:
+        return (criterion / self.unit) ** 2 * _CURVATURE / 2
+
     def new_metrics(self) -> Metrics:
         return RegressionMetrics()
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from oarlock._base.types import HostArray, PyTree
 from oarlock.data.cells import Cells, Floats, count_rows
 from oarlock.data.in_memory import TableLike, as_chunk, is_stream
 from oarlock.models.activations import softmax
-from oarlock.models.heads import ClassValue
+from oarlock.models.heads import Head, JointHead
 from oarlock.models.ranking.architecture import Architecture
 from oarlock.models.ranking.layout import Layout, pool
 from oarlock.models.ranking.network import Network
@@ -44,6 +44,9 @@ from oarlock.storage.exports import Export, Rows
 _MAX_BATCH_NUMBERS = 2**24
 #: The key of a batch under which the looked-up rows are, by stack.
 _VECTORS = "vectors"
+
+#: One result from a model of one label, and a dict of them by label from a model of several.
+PerLabel: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -104,14 +107,19 @@ class ReadyModel:
         return self.architecture.layout(self.schema)
 
     @property
-    def classes(self) -> list[ClassValue]:
+    def labels(self) -> list[str]:
+        """The names of the columns that it predicts."""
+        return self.schema.head.columns
+
+    @property
+    def classes(self) -> PerLabel:
         """The classes in the label's own type, in the order of `probabilities`.
 
-        A model of a quantity has none.
+        A model of a quantity has none. A model of several labels has a dict of them by label.
         """
-        return self.schema.head.class_values
+        return self._per_label({head.column: head.class_values for head in self.schema.head.parts})
 
-    def predict(self, rows: TableLike) -> HostArray:
+    def predict(self, rows: TableLike) -> PerLabel:
         """Predicts the label of each row.
 
         Values are read as a file's would be, and None is a missing one. New or unreadable values
@@ -125,30 +133,37 @@ class ReadyModel:
 
         Returns:
             An array of shape [rows]. It has the probability of the positive class if there are two
-            classes, the likeliest class if there are more, and otherwise the quantity.
+            classes, the likeliest class if there are more, and otherwise the quantity. A model of
+            several labels gives a dict of such arrays by label.
 
         Raises:
             TypeError: If `rows` or its cells are of another kind.
             ValueError: If a column of the model is absent, or if the columns differ in length.
         """
-        return self.schema.head.predict(self._outputs_for(rows))
+        parts = self.outputs_by_head(rows)
+        return self._per_label({head.column: head.predict(outputs) for head, outputs in parts})
 
-    def probabilities(self, rows: TableLike) -> NDArray[np.float64]:
+    def probabilities(self, rows: TableLike) -> PerLabel:
         """Predicts the probability of each class.
 
         Args:
             rows: As for `predict`.
 
         Returns:
-            An array of shape [rows, classes], in the order of `classes`.
+            An array of shape [rows, classes], in the order of `classes`. A model of several labels
+            gives a dict of such arrays, for the labels that have classes.
 
         Raises:
             ValueError: If the model predicts a quantity, and as for `predict`.
         """
-        head = self.schema.head
-        if not head.is_classification:
+        if not any(head.is_classification for head in self.schema.head.parts):
             raise ValueError("This model predicts a quantity, which has no probabilities.")
-        return softmax(head.class_logits(self._outputs_for(rows)))
+        parts = [(head, x) for head, x in self.outputs_by_head(rows) if head.is_classification]
+        return self._per_label({head.column: softmax(head.class_logits(x)) for head, x in parts})
+
+    def outputs_by_head(self, rows: TableLike) -> list[tuple[Head, Floats]]:
+        """Returns the head of each label, with its outputs for rows as `predict` takes them."""
+        return self.schema.head.outputs_by_head(self._outputs_for(rows))
 
     def export(self, out: str | os.PathLike[str], *, int8: bool = False) -> None:
         """Writes the model for `oarlock.serving.load`, and for the commands that take a run.
@@ -218,6 +233,9 @@ class ReadyModel:
         """Dropping negative rows has raised the odds by the inverse of the share that was kept."""
         return math.log(self.architecture.negative_rate)
 
+    def _per_label(self, results: Mapping[str, object]) -> PerLabel:
+        return results if isinstance(self.schema.head, JointHead) else results[self.labels[0]]
+
     def _outputs_for(self, rows: TableLike) -> Floats:
         if is_stream(rows):
             with pa.RecordBatchReader.from_stream(rows) as batches:
@@ -225,10 +243,11 @@ class ReadyModel:
                 parts = itertools.chain([batches.schema.empty_table()], batches)
                 return np.concatenate([self._outputs_for(part) for part in parts], dtype=np.float32)
         schema = self.schema
-        chunk = as_chunk(rows, schema.columns, schema.list_columns, schema.notations)
+        chunk = as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)
         if not count_rows(chunk):
             return np.zeros((0, self.schema.head.num_outputs))
-        encoded = self.schema.encode(chunk)
+        chunk = schema.joined(chunk)
+        encoded = schema.encode(chunk)
         if self._coverage is None:
             audit = ValueAudit(self.schema)
             audit.add(chunk, encoded)

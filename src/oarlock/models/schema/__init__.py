@@ -24,6 +24,7 @@ from oarlock.models.schema._schema import (
     PositionFeature,
     Schema,
 )
+from oarlock.models.schema._side_tables import NO_ROW, Join, SideTable, joined
 from oarlock.models.schema._storage import (
     FORMAT_VERSION,
     refuse_version_1,
@@ -36,6 +37,7 @@ __all__ = [
     "CROSSES",
     "FORMAT_VERSION",
     "ITEM_WEIGHTS",
+    "NO_ROW",
     "POSITIONS",
     "UNKNOWN_ID",
     "UNUSED_TABLE",
@@ -49,12 +51,15 @@ __all__ = [
     "Factor",
     "FrequencyFeature",
     "IdFeature",
+    "Join",
     "ModelConstants",
     "NumericFeature",
     "PositionFeature",
     "Schema",
+    "SideTable",
     "ValueAudit",
     "count_ids",
+    "joined",
     "refuse_version_1",
     "schema_from_json",
     "schema_to_json",

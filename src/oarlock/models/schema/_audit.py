@@ -10,6 +10,7 @@ from oarlock.data.lists import items_of
 from oarlock.models.schema._categorical import CategoricalFeature
 from oarlock.models.schema._numeric import NumericFeature
 from oarlock.models.schema._schema import POSITIONS, Encoded, IdFeature, Schema
+from oarlock.models.schema._side_tables import NO_ROW
 
 _NEW = "are new or rare"
 _READ_AS_NUMBERS = (
@@ -24,7 +25,7 @@ class _Tally(NamedTuple):
 
 
 class ValueAudit:
-    """Looks for unreadable numbers, unknown values and lists that are cut short.
+    """Looks for unreadable numbers, unknown values, ids without a match and lists that are cut.
 
     Args:
         schema: The schema that encodes the rows.
@@ -42,6 +43,12 @@ class ValueAudit:
         """Counts the problems in some rows, given what the schema has encoded them as."""
         schema = self._schema
         self._rows += count_rows(chunk)
+        for join in schema.joins:
+            keys = chunk[join.table.key]
+            problem = f"have no row in {join.table.name}, whose columns count as missing"
+            is_unmatched = join.rows_of(keys) == NO_ROW
+            if is_unmatched.any():
+                self._count(join.table.key, problem, keys, is_unmatched & keys.is_present)
         # A single row cannot afford a close look at each column, so the encoding picks them.
         for number in np.flatnonzero(np.isnan(encoded[POSITIONS]).any(0)).tolist():
             numeric = schema.numeric[number]

@@ -14,13 +14,14 @@ from oarlock._base.types import HostArray
 from oarlock.data.cells import Chunk, Floats, Integers, Mask, count_rows
 from oarlock.data.notations import Notation
 from oarlock.data.threads import in_parallel
-from oarlock.models.heads import StoredHead
+from oarlock.models.heads import JointHead, StoredHead
 from oarlock.models.schema._categorical import UNKNOWN_ID, CategoricalFeature
 from oarlock.models.schema._constants import ModelConstants
 from oarlock.models.schema._crosses import CountedCross, Cross
 from oarlock.models.schema._declared import DeclaredFeature
 from oarlock.models.schema._names import distinct_names, name_of_feature
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
+from oarlock.models.schema._side_tables import Join, SideTable, joined
 
 IdFeature: TypeAlias = Annotated[
     CategoricalFeature | DeclaredFeature, pydantic.Field(discriminator="kind")
@@ -71,9 +72,10 @@ class Schema:
             mean encoded quantity. Format version 2 has none.
         notations: How the columns write their values, for those that are not read in the standard
             way. Rows are read by them before they are encoded.
+        side_tables: Give some of the columns, by an id that each row has.
     """
 
-    head: Annotated[StoredHead, pydantic.Field(alias="label")]
+    head: Annotated[StoredHead | JointHead, pydantic.Field(alias="label")]
     categorical: Annotated[list[IdFeature], pydantic.Field(alias="views")]
     numeric: Annotated[list[PositionFeature], pydantic.Field(alias="curves")]
     crosses: list[Cross | CountedCross] = field(default_factory=list)
@@ -84,6 +86,7 @@ class Schema:
     constant: list[float] | None = None
     model_constants: ModelConstants = field(default_factory=ModelConstants)
     notations: dict[str, Notation] = field(default_factory=dict)
+    side_tables: list[SideTable] = field(default_factory=list)
 
     # The columns and the features
 
@@ -93,6 +96,16 @@ class Schema:
         names = [name for feature in self.categorical for name in feature.columns]
         names += [feature.column for feature in self.numeric if isinstance(feature, NumericFeature)]
         return list(dict.fromkeys(names))
+
+    @functools.cached_property
+    def request_columns(self) -> list[str]:
+        """The columns that rows must have: the ids of the side tables, and not their columns."""
+        keys = {name: table.key for table in self.side_tables for name in table.columns}
+        return list(dict.fromkeys(keys.get(name, name) for name in self.columns))
+
+    @functools.cached_property
+    def joins(self) -> list[Join]:
+        return [Join(table, self.notations) for table in self.side_tables]
 
     @functools.cached_property
     def list_columns(self) -> list[str]:
@@ -193,11 +206,15 @@ class Schema:
 
     # Encoding
 
+    def joined(self, chunk: Chunk) -> Chunk:
+        """Adds the side tables' columns to rows that have `request_columns`."""
+        return joined(chunk, self.joins)
+
     def encode(self, chunk: Chunk, is_counted: Mask | bool = False) -> Encoded:
         """Turns rows into the model's inputs.
 
         Args:
-            chunk: The rows.
+            chunk: The rows, with all of `columns`. `joined` adds those of the side tables.
             is_counted: Which of them the schema has been fitted to, or extended by.
 
         Returns:

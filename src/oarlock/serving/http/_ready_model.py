@@ -30,7 +30,10 @@ _PLAIN_TYPES = {str, int, float, bool, bytes, type(None)}
 
 
 class ServedReadyModel(Servable):
-    """With over two classes, it has the output `PROBABILITIES` beside the likeliest class."""
+    """With over two classes, it has the output `PROBABILITIES` beside the likeliest class.
+
+    With several labels, it has an output for each, under the label's name.
+    """
 
     coverage: Coverage
 
@@ -38,13 +41,15 @@ class ServedReadyModel(Servable):
         schema = model.schema
         self.coverage = Coverage(schema)
         self._model = model.for_server(self.coverage)
-        self.classes = model.classes
+        self._has_one_label = len(model.labels) == 1
+        self.classes = model.classes if self._has_one_label else []
         self.list_columns = set(schema.list_columns)
         numbers = {
             x.column for x in schema.numeric if isinstance(x, NumericFeature) and x.part is None
         }
         self.inputs = {
-            name: TensorType(np.dtype(float if name in numbers else str)) for name in schema.columns
+            name: TensorType(np.dtype(float if name in numbers else str))
+            for name in schema.request_columns
         }
         self._takes_lists = set(schema.list_columns)
         for feature in schema.categorical:
@@ -53,7 +58,7 @@ class ServedReadyModel(Servable):
 
     @property
     def signatures(self) -> dict[str, list[str]]:
-        if PROBABILITIES not in self.outputs:
+        if len(self.classes) <= 2:
             return super().signatures
         return {DEFAULT_SIGNATURE: [PREDICTION], PROBABILITIES: [PROBABILITIES]}
 
@@ -67,6 +72,8 @@ class ServedReadyModel(Servable):
 
     def predict(self, queries: Sequence[Query]) -> Outputs:
         chunk = {name: self._joined(name, queries) for name in self.inputs}
+        if not self._has_one_label:
+            return self._model.predict(chunk)
         if len(self.classes) <= 2:
             return named_outputs(self._model.predict(chunk))
         probabilities = self._model.probabilities(chunk)
