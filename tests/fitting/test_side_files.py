@@ -16,7 +16,7 @@ USERS = pa.table(
         "User": np.arange(5000),
         "plan": ["free", "team"] * 2500,
         "name": ["a", "b", "c", "d", "e"] * 1000,
-        "secret": [f"hidden{n}" for n in range(5000)],
+        "secret": [f"private{n}" for n in range(5000)],
     }
 )
 ITEMS = pa.table(
@@ -56,7 +56,7 @@ def command(folder, out):
 
 def test_a_request_needs_only_the_ids_and_scores_as_the_joined_row(oarlock, folder, tmp_path):
     oarlock("export", folder / "run", "--out", tmp_path / "export")
-    assert "hidden" not in (tmp_path / "export" / "export.json").read_text()
+    assert "private" not in (tmp_path / "export" / "export.json").read_text()
     model, rows = ol.load(tmp_path / "export"), clicks(300, 1)
     schema = model.schema
     assert {"plan", "price", "user.name", "item.name"} <= set(schema.columns)

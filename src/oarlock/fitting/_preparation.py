@@ -342,7 +342,8 @@ def _check_both_sides_have_rows(dataset: Dataset, examples: Examples) -> None:
                 "One of the label's classes has a single row, so none can be held out for "
                 "validation. Add rows, or pass --eval."
             )
+        label = dataset.head.columns[0]
         raise ValueError(
-            f"The label {dataset.head.columns[0]!r} has only one class, or none, in the {side} rows "
+            f"The label {label!r} has only one class, or none, in the {side} rows "
             "that have a weight. Add rows, or pick other ones to validate on."
         )

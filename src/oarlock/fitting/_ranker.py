@@ -278,6 +278,7 @@ class Ranker:
         def loss(network: Network, vectors: dict[str, Array], batch: Batch) -> Array:
             return self._training_loss(network, batch | {_VECTORS: vectors}).mean()
 
+        num_labels = len(schema.head.parts)
         lengths = self._unpooled_lengths()
         vectors = {
             name: floats(lengths.get(name, 1), feature.table.dim)
@@ -285,7 +286,7 @@ class Ranker:
         }
         batch = {
             POSITIONS: floats(len(schema.numeric)),
-            LABEL: floats(),
+            LABEL: floats(num_labels) if num_labels > 1 else floats(),
             WEIGHT: floats(),
             FOLD: floats(),
         }

@@ -77,7 +77,7 @@ def _overridden(stored: JsonObject, given: Json) -> JsonObject:
     if not isinstance(given, dict):
         return dict.fromkeys(stored, given)
     spellings = {name.casefold(): name for name in stored}
-    return stored | {spellings.get(name.casefold(), name): value for name, value in given.items()}
+    return stored | {str(spellings.get(name.casefold(), name)): x for name, x in given.items()}
 
 
 def inherit_split(

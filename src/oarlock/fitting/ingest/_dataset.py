@@ -267,8 +267,8 @@ def _check_matches(store: ColumnStore, joins: Sequence[Join]) -> None:
         if not any((join.rows_of(keys) != NO_ROW).any() for keys in store.column(table.key)):
             example = next(store.column(table.key)).to_list()[0]
             raise ValueError(
-                f"No {table.key!r} of the rows is in {table.name}. They have {example!r:.40}, and it "
-                f"has {table.keys[0]!r:.40}. Spell them alike."
+                f"No {table.key!r} of the rows is in {table.name}. They have {example!r:.40}, "
+                f"and it has {table.keys[0]!r:.40}. Spell them alike."
             )
 
 

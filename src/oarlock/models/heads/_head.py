@@ -42,7 +42,7 @@ class ModelHead(abc.ABC):
     """Encodes the labels, and gives a network's outputs their loss, meaning and metrics.
 
     A head has no weights. It is fitted to the labels and stored in the model's schema, so a
-    subclass is a frozen dataclass of JSON values. A `Head` has one label, and a `JointHead` several.
+    subclass is a frozen dataclass of JSON values. A `Head` has one label, a `JointHead` several.
 
     In the methods, `outputs` has the shape [rows, num_outputs], and `labels` comes from
     `encode_rows`. A *constant* is what the training rows say without any column, in the form that
