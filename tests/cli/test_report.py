@@ -81,7 +81,7 @@ def test_training_measures_its_best_model_and_the_page_needs_no_data(oarlock, fo
     assert oarlock("report", run).out == f"Wrote {run}/report.html.\n"
     assert text_of(run).endswith(written) and f"AUC {best['auc']:.4f}" in written
     assert not re.search("not known|not finished|left out", written, re.IGNORECASE)
-    assert "views whole on each device float32" in written and "Restarts 0" in written
+    assert "site whole on each device float32" in written and "Restarts 0" in written
 
 
 def test_it_compiles_nothing_and_a_checkpoint_gives_the_same_findings(hostile, tmp_path):

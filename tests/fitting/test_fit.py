@@ -36,7 +36,7 @@ def test_classes_from_polars_by_dlrm(tmp_path):
     assert metrics["log_loss"] == pytest.approx(-np.log(of_truth).mean(), rel=1e-4)
     model.export(tmp_path / "model")
     np.testing.assert_array_equal(ol.serving.load(tmp_path / "model").probabilities(test), chances)
-    with pytest.raises(ValueError, match="two classes, not multiclass"):
+    with pytest.raises(ValueError, match="one label of two classes"):
         model.evaluate(test, group_by="shop")
 
 

@@ -75,7 +75,7 @@ def test_one_row_of_a_wide_model_is_not_padded_beyond_the_limit(clean, tmp_path,
 
     def measure(network, batch):
         sizes.append(sum(leaf.size for leaf in jax.tree.leaves(batch)))
-        return network(batch).mean(1)
+        return ready_model._apply(network, batch).mean(1)
 
     monkeypatch.setattr(ready_model, "_MAX_BATCH_NUMBERS", 10_000)
     monkeypatch.setattr(ready_model, "_ensemble_mean", jax.jit(measure))

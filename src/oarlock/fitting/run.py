@@ -263,7 +263,7 @@ class _Run:
                 epochs=settings.epochs,
                 validation=ranker.validation_batches(examples.validation),
                 early_stopping=EarlyStopping(
-                    ranker.schema.head.criterion, patience=settings.patience
+                    ranker.schema.head.criterion, maximize=False, patience=settings.patience
                 ),
                 hooks=self._observer.started(job, trainer),
             )
