@@ -8,7 +8,7 @@ LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
 .PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality retraining tpu-compile \
-	cuda-compile gpu-prepare gpu
+	serving cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
 
@@ -97,6 +97,15 @@ retraining: install flights.csv
 	$(PIP) --no-deps --upgrade --target build/movielens recbole==1.2.1
 	$(BIN)/python benchmarks/retraining.py flights flights.csv
 	$(BIN)/python benchmarks/retraining.py movielens build/movielens/recbole/dataset_example/ml-100k
+
+.venv-serving/.installed:
+	$(PYTHON) -m venv .venv-serving
+	.venv-serving/bin/python -m pip install --quiet -c constraints.txt \
+		"git+file://$(CURDIR)@8d8b5dd" fastapi uvicorn httptools uvloop
+	touch $@
+
+serving: install $(VENV)/.tools .venv-serving/.installed
+	$(BIN)/python -m benchmarks.serving.run build/serving .venv-serving/bin/python
 
 # The compiler needs no TPU. It gets no network either, since it would ask a cloud's metadata server.
 tpu-compile: install

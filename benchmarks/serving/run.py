@@ -1,8 +1,8 @@
 """`oarlock serve` against FastAPI around `predict`, across changes of version, and overloaded.
 
-python -m benchmarks.serving.run FOLDER PEER_PATH [speed] [versions] [overload]
+python -m benchmarks.serving.run FOLDER PEER_PYTHON [speed] [versions] [overload]
 
-FOLDER keeps the models between runs. PEER_PATH is a PYTHONPATH with FastAPI and commit 8d8b5dd.
+FOLDER keeps the models between runs. PEER_PYTHON has FastAPI, Uvicorn and commit 8d8b5dd.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from tests.processes import wait_until
 from tests.serving.http.servers import accepts, serving
 
 FOLDER = Path(sys.argv[1]).absolute()
-PEER = os.environ | {"PYTHONPATH": sys.argv[2], "MODEL": str(FOLDER / "clicks")}
+PEER_PYTHON = os.path.abspath(sys.argv[2])
 PREDICT = "/v1/models/clicks:predict"
 USER_COLUMNS = "user", "country", "device", "age", "hour", "visits"
 ITEM_COLUMNS = "item", "category", "brand", "seller", "price", "rating"
@@ -98,8 +98,9 @@ def percentiles(answers):
 def peer():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "uvicorn", "peer:app", f"--port={port}", "--log-level=error"]
-    with subprocess.Popen(command, env=PEER, cwd=Path(__file__).parent) as process:
+    command = [PEER_PYTHON, "-m", "uvicorn", "peer:app", f"--port={port}", "--log-level=error"]
+    environment = os.environ | {"MODEL": str(FOLDER / "clicks")}
+    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parent) as process:
         try:
             wait_until(lambda: accepts(port))
             yield process, port
@@ -207,7 +208,7 @@ if __name__ == "__main__":
         train = (
             "import oarlock as ol; ol.fit('clicks.parquet', 'clicked', epochs=1).export('clicks')"
         )
-        subprocess.run([sys.executable, "-c", train], env=PEER, cwd=FOLDER, check=True)
+        subprocess.run([PEER_PYTHON, "-c", train], cwd=FOLDER, check=True)
     for part in speed, versions, overload:
         if part.__name__ in sys.argv[3:] or not sys.argv[3:]:
             part()

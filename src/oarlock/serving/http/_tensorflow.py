@@ -126,6 +126,9 @@ def _from_rows(request: JsonObject, key: str, model: Servable, limits: Limits) -
         return {name: [] for name in model.inputs}
     if not all(map(_has_names, rows)):
         return {_only_input(model, f"Each of {key!r}"): rows}
+    # This is the commonest request, and would spend most of its time on what follows.
+    if len(rows) == 1 and not context:
+        return {name: [rows[0][given]] for name, given in model.find_inputs(rows[0]).items()}
     names = set(itertools.chain.from_iterable(rows))
     for name in names.intersection(context):
         raise ValueError(f"Column {name[:60]!r} is in both 'context' and {key!r}. Keep one.")
