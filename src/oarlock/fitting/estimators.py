@@ -24,9 +24,10 @@ from oarlock.models.ranking.families import FamilyName
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """The parameters are the settings of `oarlock.fit`, and None leaves one to be worked out.
 
-    They are `model`, `members`, `dim`, `hidden`, `crosses`, `epochs`, `patience`, `batch_size`,
-    `table_learning_rate`, `dense_learning_rate`, `l2`, `unknown_rate`, `min_count`, `max_values`,
-    `validation_fraction`, `split`, `split_by` and `columns`. `random_state` is the `seed`.
+    They are `model`, `members`, `dim`, `dims`, `numeric_dim`, `hidden`, `crosses`, `epochs`,
+    `patience`, `batch_size`, `table_learning_rate`, `dense_learning_rate`, `l2`, `unknown_rate`,
+    `min_count`, `max_values`, `validation_fraction`, `split`, `split_by` and `columns`.
+    `random_state` is the `seed`.
 
     Attributes:
         model_: What `oarlock.fit` has returned, with `explain` and `export`.
@@ -37,6 +38,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     model: FamilyName | None = None
     members: int | None = None
     dim: int | None = None
+    dims: Mapping[str, int] | None = None
+    numeric_dim: int | None = None
     hidden: Sequence[int] | None = None
     crosses: bool | None = None
     epochs: int | None = None

@@ -176,3 +176,21 @@ def test_several_classes(tmp_path):
             result = client.infer("own", [x])
     assert result.as_numpy("prediction").tolist() == [b"small", "médium".encode()]
     assert_close(result.as_numpy("probabilities"), probabilities)
+
+
+@pytest.mark.wide
+def test_several_labels_and_a_side_table(tmp_path):
+    rng = np.random.default_rng(0)
+    item = rng.integers(0, 50, 2000)
+    clicked = rng.random(2000) < np.where(item % 2, 0.7, 0.3)
+    rows = {"user": rng.choice(["a", "b"], 2000), "item": item, "clicked": clicked}
+    rows["spent"] = item % 2 + rng.normal(size=2000)
+    items = {"item": np.arange(50), "color": ["red", "blue"] * 25}
+    model = ol.fit(rows, ["clicked", "spent"], join=items, model="linear")
+    model.export(tmp_path / "own")
+    request = {"user": "a", "item": [1, 2, 99]}
+    with serving(tmp_path / "own") as server:
+        outputs = server.call(PREDICT, {"inputs": request}).body["outputs"]
+        metrics = server.metrics()
+    assert_close({name: np.array(x) for name, x in outputs.items()}, model.predict(request))
+    assert metrics["oarlock_missing_values_total", "color"] == 1
