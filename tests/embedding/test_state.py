@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.embedding._initializers import Initializer, table_seed
 
 pytestmark = pytest.mark.skip_backends("cpu_multi")
 
@@ -88,3 +89,30 @@ def test_large_host_arrays_arrive_whole(single):
     weights = np.random.default_rng(0).random((70_001, 33), np.float32)
     embedding, state = single(weights)
     np.testing.assert_array_equal(embedding.weights(state, "t"), weights)
+
+
+def test_tables_of_many_lengths_share_programs_and_keep_their_own_values():
+    lengths = [1, 63, 64, 100, 4095]
+    scaled = jax.nn.initializers.variance_scaling(1, "fan_in", "uniform")
+
+    def embedding_of(initializer, lengths):
+        tables = [ol.Table(f"t{n}", n, 3, initializer=initializer) for n in lengths]
+        return ol.Embedding({table.name: ol.Feature(table) for table in tables})
+
+    programs = {Initializer(table) for table in embedding_of(None, lengths).tables.values()}
+    assert len(programs) == 2
+    embedding = embedding_of(scaled, [100, 1000])
+    state = embedding.init(jax.random.key(0))
+    for n in 100, 1000:
+        assert 0.9 < np.abs(embedding.weights(state, f"t{n}")).max() / (3 / n) ** 0.5 <= 1
+
+    embedding = embedding_of(None, lengths)
+    given = np.arange(99 * 3.0).reshape(99, 3)
+    state = embedding.init(jax.random.key(0), weights={"t100": given})
+    for name, table in embedding.tables.items():
+        seed = table_seed(jax.random.key(0), name)
+        whole = Initializer(table).draw(
+            seed, first_id=0, id_stride=1, first_column=0, shape=(table.rows, 3)
+        )
+        expected = np.vstack([given, whole[99:]]) if name == "t100" else whole
+        np.testing.assert_allclose(embedding.weights(state, name), expected, atol=1e-6)

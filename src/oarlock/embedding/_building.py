@@ -12,7 +12,7 @@ from oarlock._base.checks import suggest
 from oarlock._base.types import HostArray
 from oarlock._compat import is_traced
 from oarlock.embedding._engine import Engine
-from oarlock.embedding._initializers import table_seed
+from oarlock.embedding._initializers import size_class, table_seed
 from oarlock.embedding._row_io import rows_per_block
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
@@ -110,8 +110,10 @@ def _copy_rows(
     """Writes a table's first rows. They go through the host a block at a time, to bound memory."""
     if is_traced(values) or (is_traced(array) and isinstance(values, jax.Array)):
         return engine.write(array, table, 0, values.astype(dtype))
-    size = rows_per_block(table.dim)
-    for start in range(0, len(values), size):
+    # Each size of block is compiled. So there are few, and the last block steps back to fit.
+    count = len(values)
+    size = min(rows_per_block(table.dim), size_class(max(count, 1)))
+    for start in (min(start, count - size) for start in range(0, count, size)):
         block = as_table_type(table, values[start : start + size], dtype)
         # Without waiting, all of the blocks could be queued in memory at once.
         array = jax.block_until_ready(engine.write(array, table, start, block))

@@ -9,7 +9,7 @@ not depend on the sharding, and take no table-sized temporary.
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -90,6 +90,12 @@ class Initializer:
         key = jax.random.key(0, impl=_POSITIONAL)
         return self.shape != (1, 1) and is_elementwise(self._whole_table, key)
 
+    @property
+    def block_rows(self) -> int:
+        """How many rows to draw at a time, at most. Few sizes serve tables of all lengths."""
+        rows = self.shape[0]
+        return size_class(rows) if self.is_elementwise else rows
+
     def draw(
         self,
         seed: Array,
@@ -143,15 +149,28 @@ class Initializer:
             )
         return jnp.asarray(values)
 
+    @functools.cached_property
+    def _program(self) -> Hashable:
+        """What a compiled draw depends on. That is not the length, if the values are alike."""
+        if not self.is_elementwise:
+            return id(self._function), self.shape
+        dim = self.shape[1]
+        draw_two_rows = jax.make_jaxpr(lambda key: resized(self._whole_table, key, (2, dim)))
+        closed = draw_two_rows(jax.random.key(0, impl=_POSITIONAL))
+        if closed.consts:
+            return id(self._function), self.shape
+        return id(self._function), self.block_rows, str(closed)
+
     def __hash__(self) -> int:
-        return hash((id(self._function), self.shape))
+        return hash(self._program)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Initializer)
-            and other._function is self._function
-            and other.shape == self.shape
-        )
+        return isinstance(other, Initializer) and other._program == self._program
+
+
+def size_class(rows: int) -> int:
+    """Returns the largest power of 64 that is at most `rows`."""
+    return 64 ** ((rows.bit_length() - 1) // 6)
 
 
 def _truncated_normal(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:

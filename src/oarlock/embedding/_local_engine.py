@@ -88,7 +88,7 @@ class LocalEngine:
 
     def initialize(self, weights: StoredArray, table: Table, seed: Array) -> StoredArray:
         first_row = self.stack.first_rows[table.name]
-        return _draw_rows(weights, first_row, Initializer(table), seed, table.dtype)
+        return _draw_rows(weights, first_row, Initializer(table), seed, table.dtype, table.rows)
 
     def write(
         self, array: StoredArray, table: Table, first_id: int, values: Array | HostArray

@@ -69,6 +69,7 @@ def draw_rows(
     initializer: Initializer,
     seed: Array,
     dtype: DTypeLike,
+    table_rows: Array,
     first_id: Array | int = 0,
     id_stride: int = 1,
     first_column: Array | int = 0,
@@ -83,13 +84,16 @@ def draw_rows(
         initializer: The table's.
         seed: The table's, from `table_seed`.
         dtype: The table's.
+        table_rows: The table's. It is an array, so that many tables share a compiled program.
         first_id: The first id that this device holds.
         id_stride: The distance between the ids that it holds.
         first_column: The first column that it holds. It has as many as `weights` is wide.
     """
-    count = ceil_div(initializer.shape[0], id_stride)
+    count = (table_rows - 1) // id_stride + 1
     width = weights.shape[1]
-    size = min(count, rows_per_block(width)) if initializer.is_elementwise else count
+    size = ceil_div(initializer.block_rows, id_stride)
+    if initializer.is_elementwise:
+        size = min(size, rows_per_block(width))
 
     def draw_block(block: Array | int, weights: StoredArray) -> StoredArray:
         # The last block steps back to fit, and draws some rows a second time.
@@ -107,9 +111,9 @@ def draw_rows(
 
         return row_access.write_computed_range(weights, first_row + block_start, size, draw)
 
-    if size == count:
+    if not initializer.is_elementwise:
         return draw_block(0, weights)
-    return lax.fori_loop(0, ceil_div(count, size), draw_block, weights)
+    return lax.fori_loop(0, (count - 1) // size + 1, draw_block, weights)
 
 
 def _as_stored(values: Array, array: StoredArray) -> Array:

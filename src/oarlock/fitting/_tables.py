@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from oarlock._base.types import HostArray
 from oarlock.embedding import Bags, Feature, Table
@@ -15,8 +14,7 @@ from oarlock.optim import Optimizer
 
 FeatureIds: TypeAlias = dict[str, HostArray | Bags]
 
-#: The standard deviation of the initial weights is 0.01.
-_INITIAL_LIMIT = 0.01 * 3**0.5
+_INITIALIZER = jax.nn.initializers.normal(0.01)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Tables:
         """Returns a feature for each of the schema's categorical ones, and one for all crosses."""
         shapes = self.layout.stack_shapes if self.are_stacked else self.layout.table_shapes
         tables = {
-            name: Table(name, rows, width, optimizer, initializer=_initial_weights)
+            name: Table(name, rows, width, optimizer, initializer=_INITIALIZER)
             for name, (rows, width) in shapes.items()
         }
         # A list's weights are in its ids, so its rows only have to be added up.
@@ -75,8 +73,3 @@ class Tables:
         """Returns the `Table` that has a table's rows, and where they are in it."""
         stack, rows = self.layout.places[table]
         return Place(stack, rows) if self.are_stacked else Place(table, slice(0, None))
-
-
-def _initial_weights(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
-    """Each table's draw is compiled, and a uniform one compiles faster than a normal one."""
-    return jax.random.uniform(key, shape, dtype, -_INITIAL_LIMIT, _INITIAL_LIMIT)

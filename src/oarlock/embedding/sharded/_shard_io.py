@@ -48,7 +48,7 @@ class ShardIO:
         """Has each device draw its part of a table's initial values. It consumes `weights`."""
         first_row, first_shard, stride = self._placement.locations[table.name]
         seed = from_local(seed, self._mesh.replicated)
-        start = np.array([first_row, first_shard], np.int32)
+        start = np.array([first_row, first_shard, table.rows], np.int32)
         return self._initialize(Initializer(table), stride, weights, seed, start)
 
     def write(
@@ -96,6 +96,7 @@ class ShardIO:
                     id_stride=stride,
                     first_column=first_column,
                     first_row=start[0],
+                    table_rows=start[2],
                     initializer=initializer,
                     seed=seed,
                     dtype=self._stack.config.dtype,
