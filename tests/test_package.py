@@ -1,8 +1,10 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -31,9 +33,16 @@ print(len(jax.devices("cpu")), "duckdb" in sys.modules)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_examples_in_the_docs_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert run_python("\n".join([*blocks, "print('done')"])).endswith("done")
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "jax.config" in code:
+        assert run_python(f"{code}\nprint('done')").endswith("done")
+        return
+    # The others share this process's imports and programs. The tracer reads their source.
+    (tmp_path / "example.py").write_text(code)
+    with jax.numpy_rank_promotion("allow"):
+        runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
 
 
 @pytest.mark.as_users_compile

@@ -128,6 +128,7 @@ def test_a_version_2_run_resumes_and_has_a_whole_report(oarlock, tmp_path):
     assert json.loads(output.out).items() >= records(HERE / "run-v2", "validation")[-1].items()
 
 
+@pytest.mark.wide
 def test_flights_beats_boosted_trees_in_8_bits_too(oarlock, public_data, tmp_path):
     run, small = tmp_path / "run", tmp_path / "int8"
     data = public_data / "flights.train.csv.gz"

@@ -3,6 +3,7 @@
 Each subcommand imports what it needs when it runs, so that help is quick.
 """
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -14,6 +15,8 @@ from oarlock._base import notices
 from oarlock.cli import _devices, _launch, _models, _plan, _profile, _report, _serve, _train
 from oarlock.cli._common import Invocation, note
 from oarlock.cli._errors import UserError, as_user_error
+
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 _app = typer.Typer(
     add_completion=False,
@@ -46,6 +49,8 @@ def run(arguments: list[str], is_worker: bool) -> None:
 
     `is_worker` says that a supervisor has started this process as one of a job's.
     """
+    # Importing JAX and tracing make millions of objects and little garbage.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     # Users' names are printed, and the terminal's encoding may lack their letters.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

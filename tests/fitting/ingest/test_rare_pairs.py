@@ -72,7 +72,12 @@ def test_counts_fall_into_doubling_ranges():
     assert count_ids(np.array([-1, 0, 1, 2, 3, 4, 10**9])).tolist() == [0, 0, 1, 2, 2, 3, 10]
 
 
-@pytest.mark.wide
-def test_amazons_requests(public_data):
+def test_amazons_requests_in_8_bits_too(public_data, tmp_path):
     model = ol.fit(public_data / "amazon.train.csv.gz", "y")
-    assert model.evaluate(public_data / "amazon.test.csv.gz")["auc"] >= 0.872
+    model.export(tmp_path / "int8", int8=True)
+    exact, rounded = (
+        x.evaluate(public_data / "amazon.test.csv.gz")["auc"]
+        for x in (model, ol.load(tmp_path / "int8"))
+    )
+    assert exact >= 0.872
+    assert 0 < abs(exact - rounded) <= 0.001
