@@ -81,6 +81,7 @@ installs:
 benchmark: install .venv-peer/.installed
 	$(BIN)/python benchmarks/against_fbgemm.py .venv-peer/bin/python
 	$(BIN)/python benchmarks/against_torchrec.py .venv-peer/bin/python
+	$(BIN)/python benchmarks/keyed_step.py .venv-peer/bin/python
 
 .venv-quality/.installed: benchmarks/quality/requirements.txt
 	$(PYTHON) -m venv .venv-quality

@@ -27,6 +27,14 @@ class Timed:
             times.append(time.perf_counter() - start)
         return times
 
+    def see_every_id(self) -> None:
+        """Steps through all ids of every table, in batches of the usual size."""
+        workload = self.side.workload
+        size = workload.batch * workload.ids_per_bag
+        for start in range(0, workload.rows, size):
+            ids = np.arange(start, start + size) % workload.rows
+            self.side.step(self.side.inputs(np.tile(ids, (workload.tables, 1))))
+
     def __getattr__(self, name: str):
         return getattr(self.side, name)
 

@@ -255,7 +255,7 @@ def test_keys_come_back_in_their_type_and_move_to_other_devices():
     words = ["ann", "bob", "", "é"]
     for given, expected in [
         (np.int8([5, -3]), np.int64([-3, 5])),
-        ([2**64 - 1, 0], np.uint64([0, 2**64 - 1])),
+        ([np.uint64(2**64 - 1), 0], np.uint64([0, 2**64 - 1])),
         (words, np.sort(ol.Keys.fingerprints([word.encode() for word in words]))),
     ]:
         one, many = (ol.Embedding(ol.Feature(keyed()), mesh) for mesh in (None, mesh_of(2)))
@@ -265,7 +265,7 @@ def test_keys_come_back_in_their_type_and_move_to_other_devices():
         np.testing.assert_array_equal(keys, expected, strict=True)
         unknown = ["nobody"] if given is words else [77]
         assert one.weights(state, "t", unknown) == weights[-1]
-        moved = many.init(KEY, keys={"t": keys}, weights={"t": one.weights(state, "t")})
+        moved = many.init(KEY, keys={"t": list(keys)}, weights={"t": one.weights(state, "t")})
         assert many.weights(moved, "t", given).tolist() == weights[:-1].tolist()
 
 

@@ -2,6 +2,10 @@
 
 import pickle
 import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,10 +13,11 @@ import pytest
 
 import oarlock as ol
 from oarlock.storage.batches import decode_batch, encode_batch
+from oarlock.storage.checkpoints import Checkpoint, Series
 from oarlock.training import WarmStart
 from tests.embedding.keyed_oracle import Dictionary
 from tests.embedding.test_keys import drifting, keyed
-from tests.processes import launch
+from tests.processes import launch, wait_until
 from tests.training.models import SGD, assert_close, assert_equal, mesh_of, records
 
 pytestmark = pytest.mark.filterwarnings("ignore:Table 't' is too small")
@@ -200,3 +205,30 @@ def test_two_processes_agree_with_a_dictionary(tmp_path):
     batch = stream(30)[-1]
     served = ol.serving.load(tmp_path / "export").predict(batch)
     assert_close(served, np.array(oracle.lookup(batch["ids"]["x"].tolist())))
+
+
+def train_until_killed(folder):
+    """Its table is large enough for its saves to be patches, and it evicts at every step."""
+    table = keyed("t", 5000, 16, ol.optim.Adagrad(0.1, l2=0.01), initializer=None, dtype="bfloat16")
+    trainer = summing(table, folder=folder, save_every=2, keep=2)
+    trainer.train(stream(400), epochs=1)
+    return trainer
+
+
+@pytest.mark.wide
+def test_killed_runs_resume_to_the_same_bits(tmp_path):
+    code = f"import {__name__} as tests; tests.train_until_killed({str(tmp_path / 'killed')!r})"
+    saves, rng = Series(tmp_path / "killed"), np.random.default_rng(0)
+    for step in (30, 70, 130, 200, 260, 330):
+        command = [sys.executable, "-W", "ignore", "-c", code]
+        with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
+            try:
+                wait_until(lambda step=step: max(saves.steps(), default=0) >= step)
+                time.sleep(rng.uniform(0, 0.03))
+            finally:
+                process.kill()
+        assert saves.steps()[-1] < 400
+    resumed, unbroken = (train_until_killed(tmp_path / name) for name in ("killed", "unbroken"))
+    assert unbroken.embedding.key_counts(unbroken.tables, "t")["evictions"] > 5000
+    assert any(piece["patches"] for piece in Checkpoint(saves.at(398)).pieces)
+    assert_equal(jax.tree.leaves(resumed.tables), jax.tree.leaves(unbroken.tables))

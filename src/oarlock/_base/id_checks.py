@@ -20,10 +20,12 @@ def integers(what: str, values: ArrayLike) -> HostArray:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     if array.size == 0:
         return array.astype(np.int64)
-    # NumPy turns Python integers that share no 64-bit type into floats or objects.
+    # NumPy turns integers that share no 64-bit type into floats or objects.
     exact = array if hasattr(values, "dtype") else np.asarray(values, object)
-    if exact.dtype == object and all(type(value) is int for value in exact.flat):
-        return exact
+    if exact.dtype == object and all(
+        type(x) is int or isinstance(x, np.integer) for x in exact.flat
+    ):
+        return np.array([int(value) for value in exact.flat], object).reshape(exact.shape)
     if array.dtype == FINGERPRINT or array.dtype.kind in "SUT":
         raise TypeError(f"{what} must be integers, got text. For text, give the Table keys=Keys().")
     raise TypeError(f"{what} must be integers, got {array.dtype}.")

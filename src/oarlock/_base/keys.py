@@ -22,12 +22,13 @@ def fingerprints(what: str, values: ArrayLike) -> HostArray | None:
     Raises:
         TypeError: Some of the values are text and others are not.
     """
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iuV":
-        return values if values.dtype == FINGERPRINT else None
-    # NumPy would spell the numbers in a list that also has text.
-    array = np.asarray(values, None if hasattr(values, "dtype") else object)
+    # NumPy would spell the numbers in a list that also has text, and make tuples of fingerprints.
+    first = values[0] if isinstance(values, list | tuple) and values else None
+    array = np.asarray(
+        values, None if hasattr(values, "dtype") or isinstance(first, np.void) else object
+    )
     if array.dtype.kind not in "OSUT":
-        return None
+        return array if array.dtype == FINGERPRINT else None
     items = array.ravel().tolist()
     is_text = {kind: issubclass(kind, str | bytes) for kind in set(map(type, items))}
     if not any(is_text.values()):

@@ -159,8 +159,12 @@ struct FindJob {
       if (i < 0) continue;
       const int64_t first = first_slot(i);
       candidates[i] = WithTag(slots.tags + first, TagOf(hashes[i]));
-      // Without a candidate this is the last slot, which costs less than a branch would.
-      __builtin_prefetch(slots.keys + 2 * (first + candidates[i].First()));
+      // In a well-filled bucket, a third of the searches have a second candidate. One that is
+      // absent is replaced by an address in the cache, which costs less than a branch would.
+      for (const SlotSet left : {candidates[i], candidates[i].Rest()}) {
+        const uint32_t* const choices[] = {slots.keys + 2 * (first + left.First()), hashes};
+        __builtin_prefetch(choices[left.IsEmpty()]);
+      }
     }
     for (int64_t i = 0; i < count; ++i) {
       const int slot = slots.Search(first_slot(i), candidates[i], entries[i].Key());
@@ -222,6 +226,10 @@ class AdmitJob {
     for (int64_t first = 0, last = 0, ahead = 0; first < count; first = last) {
       while (last < count && misses[last].id == misses[first].id) ++last;
       for (; ahead < std::min(count, last + kLookAhead); ++ahead) {
+        // What PrefetchBucket asks for depends on the tags and the counters, so those go first.
+        const int64_t further = table.FirstSlot(misses[std::min(ahead + kLookAhead, count - 1)].id);
+        Prefetch(map_.resident.tags + further, kBucketSlots);
+        __builtin_prefetch(map_.counters + 2 * (further / kBucketSlots));
         PrefetchBucket(table, misses[ahead]);
       }
       Rank(table, misses + first, misses + last, scratch.newcomers);
