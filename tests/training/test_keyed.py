@@ -1,6 +1,7 @@
 """A trainer whose table has keys: its checkpoints, warm starts, exports and metrics."""
 
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,15 @@ def test_the_metrics_have_each_loops_counts(run):
     assert lines[-1]["keys/t/keys"] == 300
     for name, count in oracle.counts.items():
         assert sum(line[f"keys/t/{name}"] for line in lines) == count
+
+
+def test_the_report_has_their_totals(oarlock, run, tmp_path):
+    _, folder, oracle = run
+    oarlock("report", folder, "--out", tmp_path / "report.html")
+    words = re.sub("<[^>]*>", " ", (tmp_path / "report.html").read_text()).split()
+    names = "sightings", "misses", "overflows", "admissions", "evictions"
+    row = ["Evictions", "t", "300", *(f"{oracle.counts[name]:,}" for name in names)]
+    assert " ".join(row) in " ".join(words)
 
 
 def test_evaluating_and_serving_read_by_key_and_admit_nothing(run, tmp_path):

@@ -2,7 +2,6 @@ import collections
 import contextlib
 
 import numpy as np
-import pytest
 
 import oarlock as ol
 from oarlock.data.cells import Cells

@@ -4,15 +4,18 @@ import base64
 import math
 import shlex
 import time
+from collections import Counter, defaultdict
 
 from oarlock._base.checks import printable
 from oarlock.fitting.report._contents import Contents
+from oarlock.fitting.report._learning import KEY_PREFIX
 from oarlock.html.elements import Content, section, tag
 from oarlock.html.numbers import UNKNOWN, format_amount, format_bytes, format_seconds
 from oarlock.html.tables import Figure, Name, table
 from oarlock.profiler.render.page import summary_sections
 
 _SHARDING_TITLES = {"replicated": "whole on each device"}
+_KEY_COUNTS = "keys", "sightings", "misses", "overflows", "admissions", "evictions"
 
 
 def tables(run: Contents) -> Content:
@@ -51,6 +54,28 @@ def tables(run: Contents) -> Content:
         f"{format_amount(bytes_under('optimizer'), 'B')}. Devices: {devices}."
     )
     return section("Tables", table(header, rows) if rows else None, note=note)
+
+
+def keys(run: Contents) -> Content:
+    """Shows what all of training has done to each table that has keys, if there are any."""
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for record in run.records.get("train", []):
+        for name in filter(lambda name: name.startswith(KEY_PREFIX), record):
+            table_name, _, count = name.removeprefix(KEY_PREFIX).rpartition("/")
+            # The number of keys is logged as it stands, and the others as they have grown.
+            before = 0 if count == "keys" else totals[table_name][count]
+            totals[table_name][count] = before + round(record[name])
+    if not totals:
+        return None
+    rows: list[list[Name | Figure]] = [
+        [Name(printable(name)), *(Figure(f"{counts[x]:,}", counts[x]) for x in _KEY_COUNTS)]
+        for name, counts in totals.items()
+    ]
+    note = (
+        "A miss reads the shared row. An overflow is a miss of a key that had earned a row and "
+        "found none free: if those are over a tenth of the sightings, the table is too small."
+    )
+    return section("Keys", table(["Table", *map(str.title, _KEY_COUNTS)], rows), note=note)
 
 
 def restarts(run: Contents) -> Content:

@@ -13,6 +13,8 @@ from oarlock.models.evaluation import CONSTANT_PREFIX, GAIN, PREVIOUS_PREFIX
 
 #: The keys of a record that are not metrics of the model.
 NOT_METRICS = "split", "step", "epoch", "rows", "skipped_steps", "rows_per_s"
+#: What the names of a keyed table's counts start with.
+KEY_PREFIX = "keys/"
 _TITLES = {
     "loss": "Loss",
     "log_loss": "Log-loss",
@@ -97,7 +99,9 @@ def median_rate(training_records: Sequence[Record]) -> float | None:
 
 def _metrics_to_plot(records: Sequence[Record], is_ready_model: bool) -> list[str]:
     names = dict.fromkeys(name for record in records for name in record)
-    metrics = [name for name in names if name not in NOT_METRICS]
+    metrics = [
+        name for name in names if name not in NOT_METRICS and not name.startswith(KEY_PREFIX)
+    ]
     if is_ready_model:
         of_others = CONSTANT_PREFIX, PREVIOUS_PREFIX, GAIN, "rows/"
         metrics = [name for name in metrics if not name.startswith(of_others)]

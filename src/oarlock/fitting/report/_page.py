@@ -41,6 +41,7 @@ def _render(run: Contents) -> bytes:
         _learning.learning_curves(run.records, run.progress.get("best"), run.is_ready_model),
         _model_sections.measured_sections(run) if run.is_ready_model else None,
         _job_sections.tables(run),
+        _job_sections.keys(run),
         _learning.throughput(run.records.get("train", [])),
         _job_sections.restarts(run),
         _job_sections.profile(run),
