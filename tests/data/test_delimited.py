@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oarlock.data.sources import ReadHints, open_sources
+from oarlock.data.sources import Cursor, ReadHints, open_sources
 from oarlock.data.sources._parsing import Parser, RowError
 from tests.data.tables import read
 
@@ -28,7 +28,16 @@ def as_written(path):
         return [list(row.values()) for table in tables for row in table.to_pylist()]
 
 
-def test_any_cell_survives_wherever_a_block_ends(tmp_path, small_blocks):
+def in_parts(path, part_bytes):
+    with open_sources(path, ReadHints(["a"])) as (source,):
+        cursor, rows = Cursor(), []
+        for cut in *source.cuts(part_bytes), None:
+            for table in source.tables_between(source.columns, cursor, cut):
+                rows += [list(row.values()) for row in table.to_pylist()]
+        return rows
+
+
+def test_any_cell_survives_wherever_a_block_or_a_part_ends(tmp_path, small_blocks):
     cell = st.text('x,;|"\\\r\n é', min_size=1, max_size=8).map(lambda text: f"<{text}")
 
     @settings(max_examples=60)
@@ -42,8 +51,23 @@ def test_any_cell_survives_wherever_a_block_ends(tmp_path, small_blocks):
         writer.writerows([["a", "b", "c"], *rows])
         (tmp_path / "t.csv").write_bytes(text.getvalue().encode())
         assert as_written(tmp_path / "t.csv") == rows
+        assert in_parts(tmp_path / "t.csv", 11) == rows
 
     check()
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("row", ["1,22", '1,"x\ny"', '1,"say \\"x\\", y"', '1\t"x\ny"'])
+def test_where_a_part_starts_is_guessed_without_reading_up_to_it(tmp_path, monkeypatch, row, end):
+    monkeypatch.setattr("oarlock.data.sources._delimited._TRIAL_BYTES", 100)
+    monkeypatch.setattr("oarlock.data.sources._parsing.MAX_BYTES", 30)
+    (tmp_path / "t.txt").write_bytes(end.join([f"a{row[1]}b", *[row] * 600]).encode())
+    with open_sources(tmp_path / "t.txt", ReadHints(["a"])) as (source,):
+        cursor, cuts = Cursor(), source.cuts(source.size // 13)
+        assert len(cuts) >= 12
+        for cut in cuts:
+            list(source.tables_between(["a"], cursor, cut))
+            assert source.cursor_near(cut) == cursor
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
@@ -75,7 +99,7 @@ def test_a_huge_cell_of_many_lines_is_refused_before_its_end_is_read(monkeypatch
     monkeypatch.setattr("oarlock.data.sources._parsing._BLOCK_BYTES", 2**20)
     stream = io.BytesIO(b'1,x\n2,"' + b"line\n" * 2_000_000 + b'"\n')
     with pytest.raises(RowError, match="over the limit"):
-        list(Parser(",", 2, [0, 1]).tables(stream))
+        list(Parser(",", 2, [0, 1], Cursor()).tables(stream))
     assert stream.tell() <= 2**22
 
 

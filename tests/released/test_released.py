@@ -82,3 +82,10 @@ def test_a_trainers_checkpoint_trains_on_and_its_export_predicts():
     trainer.train(batches, epochs=1)
     final = jax.tree.leaves(models.contents(trainer, embedding))
     models.assert_close(final, list(map(np.array, recorded["final"])))
+
+
+def test_a_run_knows_its_files_by_their_contents(oarlock):
+    repeated = oarlock("train", "train.parquet", "--init-from=deepfm", "--out=new", status=2)
+    assert "has already learned from train.parquet" in repeated.err
+    changed = "train", "today.parquet", "--config=deepfm/config.toml", "--out=halfway"
+    assert "its contents differ" in oarlock(*changed, status=2).err

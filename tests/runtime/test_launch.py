@@ -20,6 +20,7 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
     code = """
     import jax, numpy as np, psutil, pytest
     import oarlock as ol
+    from oarlock.runtime.sharing import gather_large
     from tests.embedding.test_sharded import *
 
     rank, mesh = jax.process_index(), Mesh(jax.devices(), "model")
@@ -56,6 +57,8 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
         embedding.prepare(np.zeros(2 + 2 * rank, int))
     replicated = ol.parallel.replicate(lambda x: (x, ol.parallel.cross_replica_sum(x)))
     assert replicated([[10 * rank], [1]]) == [(10 * rank, 12), (1, 12)]
+    large = [np.random.default_rng(0).bytes(2**21 + 5), b""]
+    assert list(map(bytes, gather_large(large[rank]))) == large
     print("done")
     """
     assert launch(code, "--devices=2", cwd=tmp_path) == ("done\ndone\n", "")

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from oarlock.data.cells import Cells, Chunk, count_rows
+from oarlock.data.packing import pack_cells, unpack_cells
 from oarlock.data.scratch import Extent, ScratchFile
 from oarlock.data.threads import in_parallel
 
@@ -37,7 +38,7 @@ class ColumnStore:
         self._samples: dict[tuple[str, int], Cells] = {}
         self.rows = 0
         for chunk in chunks:
-            extents = {name: file.append_batch(_to_batch(cells)) for name, cells in chunk.items()}
+            extents = {name: file.append(pack_cells([cells])) for name, cells in chunk.items()}
             end = self.rows + count_rows(chunk)
             self._chunks.append(_StoredChunk(slice(self.rows, end), extents))
             self.rows = end
@@ -49,7 +50,7 @@ class ColumnStore:
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[slice, Chunk]]:
         """Yields the named columns a chunk at a time, each with its range of row numbers."""
         for rows, extents in self._chunks:
-            yield rows, {name: _from_batch(self._file.read_batch(extents[name])) for name in names}
+            yield rows, {name: unpack_cells(self._file.read(extents[name]))[0] for name in names}
 
     def column(self, name: str) -> Iterator[Cells]:
         """Yields one column a chunk at a time."""
@@ -59,7 +60,7 @@ class ColumnStore:
         """Replaces a column's distinct values by `spell` of them."""
         for chunk, cells in zip(self._chunks, self.column(name), strict=True):
             spelled = Cells.from_arrow(spell(cells.array))[cells.codes]
-            chunk.extents[name] = self._file.append_batch(_to_batch(spelled))
+            chunk.extents[name] = self._file.append(pack_cells([spelled]))
 
     def draw_rows(
         self, seed: int, num_columns: int | None = None, max_rows: int | None = None
@@ -93,18 +94,3 @@ class ColumnStore:
             first, last = np.searchsorted(row_numbers, [rows.start, rows.stop])
             parts.append(chunk[name][row_numbers[first:last] - rows.start].by_row())
         return Cells.from_arrow(pa.chunked_array(parts))
-
-
-def _to_batch(cells: Cells) -> pa.RecordBatch:
-    codes = pa.array(cells.codes.astype(np.min_scalar_type(len(cells.values))))
-    # The two arrays differ in length, so each is the one list in a batch of one row.
-    return pa.record_batch(
-        {
-            "values": pa.ListArray.from_arrays([0, len(cells.values)], cells.array),
-            "codes": pa.ListArray.from_arrays([0, len(codes)], codes),
-        }
-    )
-
-
-def _from_batch(batch: pa.RecordBatch) -> Cells:
-    return Cells(batch["values"].values, batch["codes"].values.to_numpy())

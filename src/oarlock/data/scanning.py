@@ -1,7 +1,7 @@
 """Reads several sources as one stream of chunks, and checks the labels and weights in it."""
 
 import collections
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,9 @@ _MAX_WEIGHT = 1e30
 _STRETCH_BYTES = 2**25
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
+    """Some neighbouring rows of one source."""
+
     source: Source
     first_row: int
     rows: int
@@ -30,11 +32,11 @@ class Stretch(NamedTuple):
     """Neighbouring rows of one or more sources, and where they are from."""
 
     table: pa.Table
-    origins: Sequence[_Origin]
+    origins: Sequence[Origin]
 
     @staticmethod
     def of(source: Source, first_row: int, table: pa.Table) -> "Stretch":
-        return Stretch(table, [_Origin(source, first_row, len(table))])
+        return Stretch(table, [Origin(source, first_row, len(table))])
 
     @property
     def has_lists(self) -> bool:
@@ -42,14 +44,25 @@ class Stretch(NamedTuple):
 
     def locate(self, position: int) -> tuple[Source, int]:
         """Returns the source of one of the table's rows, and its number there from 1."""
-        for source, first_row, rows in self.origins:
-            if position < rows:
-                return source, first_row + position + 1
-            position -= rows
-        raise IndexError(position)
+        return _locate(self.origins, position)
 
     def locate_first(self, is_chosen: Mask) -> tuple[Source, int]:
         return self.locate(int(is_chosen.argmax()))
+
+
+class Scanned(NamedTuple):
+    """A stretch as the text that a ready model reads."""
+
+    chunk: Chunk
+    origins: Sequence[Origin]
+
+
+def _locate(origins: Sequence[Origin], position: int) -> tuple[Source, int]:
+    for source, first_row, rows in origins:
+        if position < rows:
+            return source, first_row + position + 1
+        position -= rows
+    raise IndexError(position)
 
 
 def join_small(stretches: Iterable[Stretch]) -> Generator[Stretch, None, None]:
@@ -96,8 +109,24 @@ def read_chunks(
     Raises:
         ValueError: If no source has a row.
     """
-    for stretch in _stretches(sources, columns, verbatim):
-        yield _spell(stretch, columns, notations)
+    for scanned in _some(_scan(sources, columns, notations, verbatim), sources):
+        yield scanned.chunk
+
+
+def _scan(
+    sources: Sequence[Source],
+    columns: Sequence[str],
+    notations: Notations,
+    verbatim: Sequence[str] = (),
+) -> Iterator[Scanned]:
+    def of_each_source() -> Iterator[Stretch]:
+        for source in sources:
+            first_row = 0
+            for table in source.tables(columns, verbatim):
+                yield Stretch.of(source, first_row, table)
+                first_row += len(table)
+
+    return spell_all(join_small(of_each_source()), columns, notations)
 
 
 def read_labelled_chunks(
@@ -107,6 +136,7 @@ def read_labelled_chunks(
     labels: Sequence[str],
     weight: str | None,
     keep_zero_weights: bool = False,
+    scan: Callable[[Sequence[Source], Sequence[str], Notations], Iterator[Scanned]] = _scan,
 ) -> Iterator[Chunk]:
     """Yields the rows that can be trained or evaluated on.
 
@@ -119,6 +149,7 @@ def read_labelled_chunks(
         labels: Every row must fill a single one. Of several, a row that has none is skipped.
         weight: The column of the rows' weights, if there is one.
         keep_zero_weights: By default, rows of weight 0 are left out so that they change nothing.
+        scan: Yields some columns of all rows. By default, this process parses them alone.
 
     Raises:
         ValueError: If a label is missing, a weight is no number from 0 up, or no row is left.
@@ -127,8 +158,7 @@ def read_labelled_chunks(
     empty_rows = collections.Counter[Source]()
     has_rows = False
     has_zero_weights = False
-    for stretch in _stretches(sources, names):
-        chunk = _spell(stretch, names, notations)
+    for chunk, origins in _some(scan(sources, names, notations), sources):
         is_weightless = np.zeros(count_rows(chunk), bool)
         if weight and not keep_zero_weights:
             is_weightless = (chunk[weight].numbers == 0)[chunk[weight].codes]
@@ -139,13 +169,13 @@ def read_labelled_chunks(
         is_used = has_label & ~is_weightless
         if is_unlabelled.any():
             if len(labels) == 1:
-                _check_rows_are_empty(stretch, chunk, labels[0], is_unlabelled)
+                _check_rows_are_empty(origins, chunk, labels[0], is_unlabelled)
             start = 0
-            for source, _, rows in stretch.origins:
+            for source, _, rows in origins:
                 empty_rows[source] += int(is_unlabelled[start : start + rows].sum())
                 start += rows
         if weight:
-            _check_weights(stretch, chunk[weight], weight, is_used)
+            _check_weights(origins, chunk[weight], weight, is_used)
         if is_used.any():
             has_rows = True
             yield chunk if is_used.all() else select_rows(chunk, is_used)
@@ -160,26 +190,25 @@ def read_labelled_chunks(
             notices.inform(f"{source.name}: skipped {count:,} {what}.")
 
 
-def _stretches(
-    sources: Sequence[Source], columns: Sequence[str], verbatim: Sequence[str] = ()
-) -> Iterator[Stretch]:
-    def of_each_source() -> Iterator[Stretch]:
-        has_rows = False
-        for source in sources:
-            first_row = 0
-            for table in source.tables(columns, verbatim):
-                yield Stretch.of(source, first_row, table)
-                first_row += len(table)
-                has_rows = True
-        if not has_rows:
-            raise ValueError(f"{sources[0].name} is empty: it has a header but no rows.")
+def spell_all(
+    stretches: Generator[Stretch, None, None], columns: Sequence[str], notations: Notations
+) -> Iterator[Scanned]:
+    """Turns each stretch into text, which for `columns` is canonical, while the next is parsed."""
+    for stretch in read_ahead(stretches):
+        yield Scanned(_spell(stretch, columns, notations), stretch.origins)
 
-    return read_ahead(join_small(of_each_source()))
+
+def _some(all_scanned: Iterable[Scanned], sources: Sequence[Source]) -> Iterator[Scanned]:
+    """Yields the same, and refuses sources without any row."""
+    has_rows = False
+    for scanned in all_scanned:
+        has_rows = True
+        yield scanned
+    if not has_rows:
+        raise ValueError(f"{sources[0].name} is empty: it has a header but no rows.")
 
 
 def _spell(stretch: Stretch, columns: Sequence[str], notations: Notations) -> Chunk:
-    """Turns each column into text, which for `columns` is the canonical one."""
-
     def spell(name: str) -> Cells:
         cells = as_cells(stretch.table[name])
         sizes = pc.binary_length(cells.array)
@@ -201,27 +230,29 @@ def _is_filled(cells: Cells) -> Mask:
     return cells.is_present[cells.codes]
 
 
-def _check_rows_are_empty(stretch: Stretch, chunk: Chunk, label: str, is_unlabelled: Mask) -> None:
+def _check_rows_are_empty(
+    origins: Sequence[Origin], chunk: Chunk, label: str, is_unlabelled: Mask
+) -> None:
     has_values = np.any(
         [(cells.is_present & ~cells.matches(f"^{NA}$"))[cells.codes] for cells in chunk.values()],
         axis=0,
     )
     is_bad = has_values & is_unlabelled
     if is_bad.any():
-        source, row = stretch.locate_first(is_bad)
+        source, row = _locate(origins, int(is_bad.argmax()))
         raise ValueError(
             f"{source.name}: the label {label!r} is missing, first in data row {row}. Fill it in "
             "or remove such rows."
         )
 
 
-def _check_weights(stretch: Stretch, cells: Cells, name: str, is_used: Mask) -> None:
+def _check_weights(origins: Sequence[Origin], cells: Cells, name: str, is_used: Mask) -> None:
     is_valid = (cells.numbers >= 0) & (cells.numbers < _MAX_WEIGHT)
     is_bad = is_used & ~is_valid[cells.codes]
     if is_bad.any():
         value = cells.array[cells.codes[is_bad.argmax()]].as_py()
         shown = "missing" if value is None else repr(value[:40])
-        source, row = stretch.locate_first(is_bad)
+        source, row = _locate(origins, int(is_bad.argmax()))
         raise ValueError(
             f"{source.name}: the weight {name!r} is {shown} in data row {row}. It must be a "
             "number from 0 up."

@@ -295,7 +295,7 @@ class Embedding:
             >>> ids.sequence_lengths["recent"].tolist(), int(ids.truncated_counts["recent"])
             ([2, 1], 1)
         """
-        return self._prepare(inputs)
+        return self._preparer.prepare(self._given_ids(inputs))
 
     def lookup(self, state: State, ids: Ids) -> PyTree:
         """Looks a prepared batch up. Differentiate with respect to its result, not to `state`.
@@ -556,14 +556,14 @@ class Embedding:
         keys = counts["admissions"] - counts["evictions"]
         return {"keys": keys} | {event: counts[event] for event in EVENTS}
 
-    def _prepare(self, inputs: PyTree, is_real: HostArray | None = None) -> Ids:
+    def _given_ids(self, inputs: PyTree) -> dict[str, PyTree]:
         given = self._feature_tree.flatten("The ids", inputs)
         given = {name: given[name] for name in self._features if given.get(name) is not None}
         if not given:
             raise ValueError(
                 f"prepare got no ids. Give some of the features {list(self._features)}."
             )
-        return self._preparer.prepare(given, is_real)
+        return given
 
     def _tally(self, state: State, table: str) -> Tally:
         """Reads a keyed table's counters, and has `prepare` insist on the kind of its keys."""

@@ -1,10 +1,10 @@
 """For the Trainer's batches, whose ids are a pytree that mirrors an Embedding's features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from oarlock._base.types import HostArray, PyTree
+from oarlock._base.types import HostArray, Json, PyTree
 from oarlock.embedding._embedding import Embedding
-from oarlock.embedding.prepare import Ids
+from oarlock.embedding.prepare import FeatureIds, Ids
 
 
 def by_feature(embedding: Embedding, tree: PyTree, what: str) -> dict[str, PyTree]:
@@ -27,7 +27,22 @@ def prepare_padded(embedding: Embedding, inputs: PyTree, is_real: HostArray) -> 
 
     `is_real` has a flag for each row, and the padding comes last.
     """
-    return embedding._prepare(inputs, is_real)
+    return embedding._preparer.prepare(embedding._given_ids(inputs), is_real)
+
+
+def check_padded(
+    embedding: Embedding, inputs: PyTree, is_real: HostArray
+) -> tuple[list[FeatureIds], Json]:
+    """The first half of `prepare_padded`. Returns the ids, and a message for all processes."""
+    checked = embedding._preparer.check(embedding._given_ids(inputs), is_real)
+    return checked, embedding._preparer.describe(checked)
+
+
+def prepare_checked(
+    embedding: Embedding, checked: list[FeatureIds], messages: Sequence[Json]
+) -> Ids:
+    """The second half of `prepare_padded`, given every process's message. It sends none."""
+    return embedding._preparer.pack(checked, messages)
 
 
 def like_features(embedding: Embedding, values: Mapping[str, PyTree]) -> PyTree:

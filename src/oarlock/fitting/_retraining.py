@@ -8,7 +8,7 @@ from oarlock._base.checks import difference
 from oarlock._base.types import Json, JsonObject
 from oarlock.data.sources import Source
 from oarlock.fitting.config import Config
-from oarlock.fitting.run_folder import RunFolder, is_same_data
+from oarlock.fitting.run_folder import RunFolder, digest_key, is_same_data
 
 #: These give the weights their shapes and their meaning, and so cannot change.
 _FIXED = {
@@ -113,11 +113,15 @@ def find_repeated_files(
     """
     by_digest = collections.defaultdict(list)
     for old in learned:
-        by_digest[old["sha256"]].append(old)
+        by_digest[digest_key(old), old[digest_key(old)]].append(old)
     repeated = [
         position
         for position, file in enumerate(files)
-        if any(is_same_data(old, file) for old in by_digest[file["sha256"]])
+        if any(
+            is_same_data(old, file)
+            for key in ("digest", "sha256")
+            for old in by_digest[key, file.get(key)]
+        )
     ]
     if not repeated:
         return []

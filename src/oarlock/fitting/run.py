@@ -6,16 +6,20 @@ folder for the same call to go on from there. All processes of a job go through 
 """
 
 import contextlib
+import hashlib
 import itertools
+import json
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import jax
 from jax.sharding import Mesh
 
 from oarlock._base import notices
 from oarlock._base.remote import Location
-from oarlock._base.types import JsonObject
+from oarlock._base.types import Json, JsonObject
 from oarlock.data.sources import Data, ReadHints, Source, open_sources
 from oarlock.fitting import _history, _prior, _retraining, _saved_job, _verdict, _version_2
 from oarlock.fitting._parent import Parent
@@ -30,9 +34,9 @@ from oarlock.fitting._ranker import Ranker
 from oarlock.fitting.config import Config
 from oarlock.fitting.job import Job, Stage
 from oarlock.fitting.report import Reporter
-from oarlock.fitting.run_folder import FINAL, PREVIOUS, Outcome, RunFolder, describe_inputs
+from oarlock.fitting.run_folder import FINAL, PREVIOUS, Outcome, RunFolder, describe_files
 from oarlock.models.evaluation import worse_than_constant
-from oarlock.runtime.messages import first_of
+from oarlock.runtime.messages import first_of, gather
 from oarlock.training import EarlyStopping, Hook, Trainer
 
 #: A run checks its files by their checksums, so the trainer need not recognise its data itself.
@@ -96,9 +100,10 @@ def train_run(
     with notices.collecting_warnings() as warnings_so_far:
         run = _Run(RunFolder(out), mesh, checkpoint_every, observer or Observer(), warnings_so_far)
         with run.open(_Given(data, validation, join), asked) as job:
-            if may_resume:
-                run.save(job)
-            return run.train(job, with_report)
+            with run.saving(job) if may_resume else contextlib.nullcontext():
+                result = run.train(job, with_report)
+            run.remove_saved_job()
+            return result
 
 
 class _Run:
@@ -138,10 +143,10 @@ class _Run:
             self._parent = Parent.load(parent_run.kept())
         hints = read_hints(config, known_schema(None, self._parent))
         with _open_data(given, hints) as (sources, validation_sources, side_files):
-            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files)
+            learned = [] if parent_run is None else first_of(parent_run.learned_files)
+            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files, learned)
             first_of(self._folder.check_unused)
             if parent_run is not None:
-                learned = first_of(parent_run.learned_files)
                 skipped = _retraining.find_repeated_files(inputs["training"], learned, parent_run)
                 inputs |= {"learned_before": learned, "skipped": skipped}
                 sources = _without_skipped(sources, inputs)
@@ -167,10 +172,11 @@ class _Run:
         stored = self._read_stored()
         hints = read_hints(config, stored.first.schema)
         with _open_data(given, hints) as (sources, validation_sources, side_files):
-            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files)
+            first_inputs = first_of(folder.inputs)
+            earlier = first_inputs["training"]
+            inputs = _agree_on_inputs(asked, sources, validation_sources, side_files, earlier)
             with folder.locked():
                 folder.check_same_inputs(inputs)
-                first_inputs = first_of(folder.inputs)
                 sources = _without_skipped(sources, first_inputs)
                 for warning in first_inputs.get("warnings", []):
                     notices.warn(warning)
@@ -226,10 +232,19 @@ class _Run:
 
         first_of(create)
 
-    def save(self, job: Job) -> None:
-        """Keeps the encoded rows in the folder, for a call that resumes."""
-        if self._needs_saving:
-            first_of(lambda: _saved_job.save(job, self._folder))
+    @contextlib.contextmanager
+    def saving(self, job: Job) -> Iterator[None]:
+        """Copies the encoded rows into the folder during the block, for a call that resumes."""
+        with ThreadPoolExecutor(1) as thread:
+            if not self._needs_saving or jax.process_index() != 0:
+                yield
+                return
+            saved = thread.submit(_saved_job.save, job, self._folder)
+            yield
+            saved.result()
+
+    def remove_saved_job(self) -> None:
+        first_of(lambda: _saved_job.remove(self._folder))
 
     def train(self, job: Job, with_report: bool) -> JsonObject:
         """Trains what is left of the job, and returns the run's result."""
@@ -246,7 +261,6 @@ class _Run:
             outcome = self._finish(job, best, steps, inputs)
         if reporter is not None:
             reporter.write()
-        first_of(lambda: _saved_job.remove(folder))
         return outcome.result
 
     def _train_first(
@@ -371,14 +385,27 @@ def _agree_on_inputs(
     sources: Sequence[Source],
     validation: Sequence[Source],
     side_files: Sequence[Sequence[Source]],
+    earlier: Sequence[JsonObject],
 ) -> JsonObject:
-    """Returns `describe_inputs`, after checking that all processes have the same."""
+    """Returns what a command must repeat to resume a run, which all processes must have alike.
+
+    The files are described so that they can be compared with the `earlier` ones.
+    """
     if not sources:
         raise ValueError("Name one or more files to train on.")
-    inputs = describe_inputs(asked, sources, validation, list(itertools.chain(*side_files)))
-    if inputs != first_of(lambda: inputs):
-        raise ValueError("The processes have different settings or files. Give all the same.")
+    side = list(itertools.chain(*side_files))
+    by_role = {"training": sources, "validation": validation, "side": side}
+    _check_alike([[source.size for source in files] for files in by_role.values()])
+    inputs: JsonObject = {role: describe_files(x, earlier) for role, x in by_role.items()}
+    inputs["asked"] = asked.model_dump()
+    _check_alike(inputs)
     return inputs
+
+
+def _check_alike(value: Json) -> None:
+    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    if len(set(gather(digest))) > 1:
+        raise ValueError("The processes have different settings or files. Give all the same.")
 
 
 def _without_skipped(sources: Sequence[Source], inputs: JsonObject) -> list[Source]:

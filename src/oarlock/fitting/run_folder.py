@@ -21,6 +21,7 @@ from oarlock._base.types import HostArray, JsonObject
 from oarlock.data.sources import Source
 from oarlock.embedding.stored import decayed_weights, stored_name
 from oarlock.fitting import _version_2
+from oarlock.fitting._digests import digests
 from oarlock.fitting._evidence import Evidence
 from oarlock.fitting._history import History
 from oarlock.fitting.config import Config, format_version_of, resolved
@@ -66,30 +67,35 @@ class Outcome:
     history: History = dataclasses.field(default_factory=list)
 
 
-def describe_inputs(
-    asked: Config, training: Sequence[Source], validation: Sequence[Source], side: Sequence[Source]
-) -> JsonObject:
-    """Returns what a command must repeat in order to resume a run: its settings and its data."""
+def describe_files(sources: Sequence[Source], earlier: Sequence[JsonObject]) -> list[JsonObject]:
+    """Returns what a run recognises its data by. All processes call this together.
 
-    def describe(source: Source) -> JsonObject:
-        description: JsonObject = {"name": Path(source.name).name, "sha256": source.digest()}
+    Args:
+        sources: The files to describe.
+        earlier: The stored descriptions that these are to be compared with. Those of format version
+            2 have only a SHA-256 of the whole file, which these then get too.
+    """
+    needs_sha256 = any("digest" not in file for file in earlier)
+    described = []
+    for source, digest in zip(sources, digests(sources), strict=True):
+        description: JsonObject = {"name": Path(source.name).name, "digest": digest}
+        if needs_sha256:
+            description["sha256"] = source.digest()
         partition = {name: x for name, x in source.partition.items() if name in source.columns}
-        return description | {"partition": partition} if partition else description
-
-    return {
-        "asked": asked.model_dump(),
-        "training": [describe(source) for source in training],
-        "validation": [describe(source) for source in validation],
-        "side": [describe(source) for source in side],
-    }
+        described.append(description | {"partition": partition} if partition else description)
+    return described
 
 
-def is_same_data(first: JsonObject, second: JsonObject) -> bool:
-    """Compares two files of `describe_inputs`. One that was named alone has no partition."""
-    partitions = first.get("partition"), second.get("partition")
-    return first["sha256"] == second["sha256"] and (
-        None in partitions or partitions[0] == partitions[1]
-    )
+def is_same_data(earlier: JsonObject, now: JsonObject) -> bool:
+    """Compares two results of `describe_files`. A file that was named alone has no partition."""
+    key = digest_key(earlier)
+    partitions = earlier.get("partition"), now.get("partition")
+    return earlier[key] == now[key] and (None in partitions or partitions[0] == partitions[1])
+
+
+def digest_key(earlier: JsonObject) -> str:
+    """Returns the key by which the stored description of a file is compared."""
+    return "digest" if "digest" in earlier else "sha256"
 
 
 def has_model_description(location: remote.Location) -> bool:
@@ -160,7 +166,7 @@ class RunFolder(Folder):
     # Resuming
 
     def check_same_inputs(self, inputs: JsonObject) -> None:
-        """Refuses to resume with other settings or other data. `describe_inputs` gives them."""
+        """Refuses to resume with other settings or other data than its `inputs` have."""
         saved = self.inputs()
         problem = self._changed_setting(saved["asked"], inputs["asked"])
         for role in "training", "validation", "side":
@@ -218,7 +224,7 @@ class RunFolder(Folder):
         return self._parse(_SCHEMA, parse)
 
     def inputs(self) -> JsonObject:
-        """Returns the run's `describe_inputs`, with what else was known when it began."""
+        """Returns the settings as asked, the files by role, and what else was known at first."""
         return self._parse(_INPUTS, json.loads)
 
     def outcome(self) -> Outcome:

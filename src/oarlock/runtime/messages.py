@@ -61,8 +61,12 @@ class Channel:
         client = coordination_client()
         heartbeat.advanced()
         self._send(_DATA + data)
-        keys = (self._key(self._round, process) for process in range(jax.process_count()))
-        received = [client.blocking_key_value_get_bytes(key, _WAIT_MS) for key in keys]
+        received = [
+            _DATA + data
+            if process == jax.process_index()
+            else client.blocking_key_value_get_bytes(self._key(self._round, process), _WAIT_MS)
+            for process in range(jax.process_count())
+        ]
         if self._round > 0:
             # Everyone has sent in this round, so everyone has finished with the last.
             client.key_value_delete(self._key(self._round - 1, jax.process_index()))

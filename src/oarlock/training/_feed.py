@@ -2,8 +2,12 @@
 
 A short batch is padded with copies of its own rows. Those are as harmless as the real ones: they
 make no NaN, and touch no table row that the batch would not have touched.
+
+Several processes must agree on each batch's rows, and then on the shapes of its ids. Each of those
+steps has a thread that reads ahead for it, so that one round of messages serves many batches.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,12 +20,18 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from oarlock._base.batches import IDS, checked, take
-from oarlock._base.types import PyTree
+from oarlock._base.types import Json, PyTree
 from oarlock.embedding import Bags, Embedding
-from oarlock.embedding.structure import by_feature, like_features, prepare_padded
-from oarlock.runtime.messages import gather, gather_bytes
+from oarlock.embedding.structure import (
+    by_feature,
+    check_padded,
+    like_features,
+    prepare_checked,
+    prepare_padded,
+)
+from oarlock.runtime.messages import gather_bytes
 from oarlock.runtime.placing import from_local, local_positions
-from oarlock.runtime.prefetching import Prefetcher
+from oarlock.runtime.prefetching import Prefetcher, gather_each
 from oarlock.storage.batches import decode_batch, encode_batch
 
 #: Who reads what: every process all batches, each its own share, or process 0 alone.
@@ -64,6 +74,17 @@ class _HostBatch(NamedTuple):
     rows_by_process: list[int]
 
 
+class _Padded(NamedTuple):
+    """The rows of a batch that this process's devices get. `DeviceBatch` explains the fields."""
+
+    values: PyTree
+    #: As the user has given them.
+    ids: PyTree
+    is_real: NDArray[np.bool_]
+    real_rows: int
+    source: PyTree
+
+
 @dataclass(frozen=True)
 class Feeder:
     """Pads batches, prepares their ids and places them. All processes use it together."""
@@ -78,23 +99,42 @@ class Feeder:
         """Start to read ahead. Each batch is padded to `min_rows`, or to the largest so far."""
         if self.feed == "broadcast" and jax.process_index() != 0:
             batches = ()
-        return Prefetcher(self._padded_and_placed(iter(batches), min_rows))
+        counted = map(checked, batches)
+        if jax.process_count() == 1:
+            alone = self._in_step_with_all((pair, [pair[1]]) for pair in counted)
+            return Prefetcher(map(self._prepared, self._all_padded(alone, min_rows)))
+
+        # A source may fill the same arrays again while these are waiting.
+        copied = ((jax.tree.map(np.copy, batch), rows) for batch, rows in counted)
+        read = Prefetcher(itertools.chain(copied, itertools.repeat((None, None))))
+        together = self._in_step_with_all(gather_each(read, lambda pair: pair[1]))
+        padded = self._all_padded(together, min_rows)
+        embedding = self.embedding
+        if embedding is None or not self.mesh.is_multi_process:
+            return Prefetcher(map(self._prepared, padded), upstream=[read])
+
+        with_ids = Prefetcher((x, *check_padded(embedding, x.ids, x.is_real)) for x in padded)
+        placed = (
+            self._placed(batch, prepare_checked(embedding, ids, messages))
+            for (batch, ids, _), messages in gather_each(with_ids, lambda triple: triple[2])
+        )
+        return Prefetcher(placed, upstream=[read, with_ids])
 
     def local_rows(self, batch_size: int) -> NDArray[np.intp]:
         """Which rows of a padded batch are on this process's devices."""
         by_device = np.arange(batch_size).reshape(self.mesh.size, -1)
         return by_device[local_positions(self.mesh)].ravel()
 
-    def _padded_and_placed(self, batches: Iterator[PyTree], size: int) -> Iterator[DeviceBatch]:
+    def _all_padded(self, batches: Iterator[_HostBatch], size: int) -> Iterator[_Padded]:
         multiple = self.mesh.size * self.micro_batches
-        for host in self._in_step_with_all(batches):
+        for host in batches:
             needed = max(host.rows_by_process)
             if self.feed == "per_process":
                 needed *= self.mesh.size // len(self.mesh.local_devices)
             size = math.ceil(max(size, needed) / multiple) * multiple
-            yield self._placed(host, size)
+            yield self._padded(host, size)
 
-    def _placed(self, host: _HostBatch, size: int) -> DeviceBatch:
+    def _padded(self, host: _HostBatch, size: int) -> _Padded:
         # These are the rows of the host's batch that the local devices get.
         wanted = self.local_rows(size)
         real_rows = max(host.rows_by_process)
@@ -108,16 +148,27 @@ class Feeder:
         values, ids = split_ids(batch, self.embedding)
         if self.embedding is not None:
             ids = _within_id_limits(self.embedding, ids, is_real)
-            ids = prepare_padded(self.embedding, ids, is_real)
-        by_device = NamedSharding(self.mesh, P(self.mesh.axis_names))
-        values, placed_mask = from_local((values, is_real), by_device)
-        return DeviceBatch(values, ids, placed_mask, real_rows, host.batch if host.rows else None)
+        return _Padded(values, ids, is_real, real_rows, host.batch if host.rows else None)
 
-    def _in_step_with_all(self, batches: Iterator[PyTree]) -> Iterator[_HostBatch]:
-        """A batch for each step, until every process has run out."""
-        while True:
-            batch, rows = next(map(checked, batches), (None, None))
-            reported = gather(rows)
+    def _prepared(self, batch: _Padded) -> DeviceBatch:
+        if self.embedding is None:
+            return self._placed(batch, None)
+        return self._placed(batch, prepare_padded(self.embedding, batch.ids, batch.is_real))
+
+    def _placed(self, batch: _Padded, ids: PyTree) -> DeviceBatch:
+        by_device = NamedSharding(self.mesh, P(self.mesh.axis_names))
+        values, is_real = from_local((batch.values, batch.is_real), by_device)
+        return DeviceBatch(values, ids, is_real, batch.real_rows, batch.source)
+
+    def _in_step_with_all(
+        self, batches: Iterable[tuple[tuple[PyTree, int | None], list[Json]]]
+    ) -> Iterator[_HostBatch]:
+        """A batch for each step, until every process has run out.
+
+        Each of `batches` comes with its rows, and with those of every process. A process that has
+        run out has None for both its batch and its rows.
+        """
+        for (batch, rows), reported in batches:
             if all(count is None for count in reported):
                 return
             if self.feed == "global" and len(set(reported)) > 1:

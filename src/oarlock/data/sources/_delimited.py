@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,17 +12,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oarlock._base.arithmetic import ceil_div
 from oarlock.data.cells import ArrowColumn, Mask
 from oarlock.data.sources import _decimal_marks
 from oarlock.data.sources._layout import DELIMITERS, LINES_EXAMINED, find_layout
-from oarlock.data.sources._parsing import Parser, RowError, count_lines
-from oarlock.data.sources._source import MAX_BYTES, Block, FileSource, ReadHints
+from oarlock.data.sources._parsing import Parser, RowError, count_lines, quotings_of
+from oarlock.data.sources._source import MAX_BYTES, Block, Cursor, FileSource, ReadHints
 from oarlock.data.sources._streams import DAMAGE_ERRORS, NOT_UTF_8, describe_damage, open_text
 from oarlock.data.spelling import folded_name
 
 _NO_HEADER = "If it has no header, its columns are called c0, c1 and so on."
 #: The start of a file is read in pieces of this size, until it has enough lines.
 _HEAD_BYTES = 2**15
+#: The start of a row is looked for among so many lines before a cut, within so many bytes of it.
+_LINES_TRIED = 30
+_TRIAL_BYTES = 2**16
+#: A carriage return at the very end may be the first half of a line's end.
+_LINE_END = re.compile(rb"\r?\n|\r(?!\Z)")
 
 
 class CsvSource(FileSource):
@@ -36,6 +43,8 @@ class CsvSource(FileSource):
         self._start = 0
         is_numbered = bool(hints.names) and all(re.fullmatch(r"[cC]\d+", n) for n in hints.names)
         with self._open() as stream:
+            # Text that is decompressed or recoded can be read only from its start.
+            self._can_seek = isinstance(getattr(stream, "raw", None), io.FileIO)
             lines = _first_lines(stream)
             text = [_decode(line, number) for number, line in enumerate(lines)]
             layout = find_layout(text, self._delimiters, hints.names, not is_numbered)
@@ -56,6 +65,28 @@ class CsvSource(FileSource):
         self._set_header(layout.first_row if self.has_header else self._number_columns(hints))
         if any(map(str.strip, text[: layout.lines.start])):
             self.remarks.append(f"{name}: the header is on line {layout.lines.start + 1}.")
+
+    def cuts(self, part_bytes: int) -> list[int]:
+        size = self.size - self._start
+        parts = ceil_div(size, part_bytes) if self._can_seek else 1
+        return [size * number // parts for number in range(1, parts)]
+
+    def cursor_near(self, cut: int) -> Cursor:
+        # A line may start within a quoted cell, but what follows then seldom passes for rows.
+        with self._open() as stream:
+            first = max(cut - _TRIAL_BYTES, 0)
+            stream.seek(self._start + first)
+            starts = [first + end.end() for end in _LINE_END.finditer(stream.read(cut - first))]
+            usual = quotings_of(self._delimiter)
+            for start, quoting in itertools.product(starts[::-1][:_LINES_TRIED], usual):
+                trial = Cursor(start, sorted(usual, key=lambda other: other != quoting))
+                stream.seek(self._start + start)
+                parser = Parser(self._delimiter, self._width, [0], trial)
+                with contextlib.suppress(RowError):
+                    list(parser.tables(stream, cut + _TRIAL_BYTES))
+                    if trial.offset > cut + _TRIAL_BYTES // 2:
+                        return Cursor(start, trial.quotings)
+        return Cursor(max(starts, default=cut), usual)
 
     def blank_rows(self, first_row: int, table: pa.Table) -> Mask | None:
         columns = [table[name] for name in table.column_names if self._is_stored(name)]
@@ -85,9 +116,16 @@ class CsvSource(FileSource):
         return names
 
     def _read(self, positions: list[int]) -> Iterator[Block]:
+        return self._read_between(positions, Cursor(), None)
+
+    def _read_between(
+        self, positions: list[int], cursor: Cursor, cut: int | None
+    ) -> Iterator[Block]:
+        parser = Parser(self._delimiter, self._width, positions or [0], cursor)
         with self._open() as stream:
-            stream.read(self._start)
-            for table in Parser(self._delimiter, self._width, positions or [0]).tables(stream):
+            skip = stream.seek if self._can_seek else stream.read
+            skip(self._start + cursor.offset)
+            for table in parser.tables(stream, cut):
                 yield Block(len(table), table.columns[: len(positions)])
 
     def _interpret(self, name: str, column: ArrowColumn) -> ArrowColumn:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from oarlock.data.sources._layout import QUOTED_CELL, SELDOM_QUOTED
-from oarlock.data.sources._source import MAX_BYTES
+from oarlock.data.sources._source import MAX_BYTES, Cursor
 from oarlock.data.sources._streams import NOT_UTF_8
 
 _BLOCK_BYTES = 2**24
@@ -52,41 +52,57 @@ class _Quoting(enum.Enum):
     BACKSLASH = r'(?:[^"\\]|\\(?s:.))*'
 
 
-class Parser:
-    """Reads some columns of rows that have `width` cells, as text. An empty cell is null."""
+def quotings_of(delimiter: str) -> list[str]:
+    """Returns the names of the ways to quote that a file may have, with the likeliest first."""
+    return [way.name for way in _Quoting if way is not _Quoting.NONE or delimiter in SELDOM_QUOTED]
 
-    def __init__(self, delimiter: str, width: int, positions: Sequence[int]) -> None:
+
+class Parser:
+    """Reads some columns of rows that have `width` cells, as text. An empty cell is null.
+
+    It moves the cursor past the rows that it has read.
+    """
+
+    def __init__(
+        self, delimiter: str, width: int, positions: Sequence[int], cursor: Cursor
+    ) -> None:
         self._delimiter = delimiter
         self._width = width
         self._names = [str(position) for position in range(width)]
         self._wanted = [self._names[position] for position in positions]
-        #: The ways that the file may have, with the likeliest first.
-        self._quotings = [_Quoting.DOUBLED, _Quoting.BACKSLASH]
-        if delimiter in SELDOM_QUOTED:
-            self._quotings.insert(0, _Quoting.NONE)
-        self._offset = 0
+        self._cursor = cursor
+        cursor.quotings = cursor.quotings or quotings_of(delimiter)
 
-    def tables(self, stream: io.BufferedIOBase) -> Iterator[pa.Table]:
-        """Yields all rows of the stream. It raises a `RowError` for the first that is malformed."""
+    def tables(self, stream: io.BufferedIOBase, cut: int | None = None) -> Iterator[pa.Table]:
+        """Yields the rows of a stream that is at the cursor, or those that end by a cut.
+
+        Raises:
+            RowError: For the first row that is malformed.
+        """
+        cursor = self._cursor
         pending = b""
         is_last = False
-        while not is_last:
-            read = stream.read(_BLOCK_BYTES)
-            is_last = len(read) < _BLOCK_BYTES
+        while not is_last and cursor.offset + len(pending) != cut:
+            wanted = _BLOCK_BYTES
+            if cut is not None:
+                wanted = min(wanted, cut - cursor.offset - len(pending))
+            read = stream.read(wanted)
+            is_last = len(read) < wanted
             data = pending + read
             if is_last and data and not data.endswith(b"\n"):
                 data += b"\n"
             if data:
                 table, size = self._parse_start(data, is_last)
                 pending = data[size:]
-                self._offset += size
+                cursor.offset += size
                 if table is not None:
                     yield table
 
     def _parse_start(self, data: bytes, is_last: bool) -> tuple[pa.Table | None, int]:
         """Parses the whole rows at the start of `data`, and returns how many bytes they had."""
         errors = []
-        for quoting in self._quotings if b'"' in data else [_Quoting.NONE]:
+        names = self._cursor.quotings
+        for quoting in [_Quoting[name] for name in names] if b'"' in data else [_Quoting.NONE]:
             try:
                 size = self._size_of_whole_rows(data, quoting, is_last)
                 table = self._parse(memoryview(data)[:size], data, quoting) if size else None
@@ -94,7 +110,7 @@ class Parser:
                 errors.append(error)
                 continue
             if errors:
-                self._quotings.sort(key=lambda other: other is not quoting)
+                names.sort(key=lambda name: name != quoting.name)
             return table, size
         # The way that got furthest is the likeliest to be the file's.
         raise max(errors, key=lambda error: error.more_lines)
@@ -198,7 +214,7 @@ class Parser:
         return self._error(f"{cause}: {shown!r}. {advice}", rows[: start_of(row)])
 
     def _error(self, cause: str, before: bytes) -> RowError:
-        return RowError(cause, self._offset, count_lines(before))
+        return RowError(cause, self._cursor.offset, count_lines(before))
 
 
 def count_lines(text: bytes) -> int:

@@ -3,6 +3,7 @@
 import abc
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,16 @@ class Block(NamedTuple):
     arrays: Sequence[ArrowColumn]
 
 
+@dataclass
+class Cursor:
+    """Where reading has got to in a source. Equal cursors go on to give equal rows."""
+
+    #: In the format's own unit, from the first row.
+    offset: int = 0
+    #: In a text file, the ways to quote a cell, in the order that the rows so far have suggested.
+    quotings: list[str] = field(default_factory=list)
+
+
 class ColumnError(ValueError):
     """One column cannot be read. How to leave it out depends on the caller."""
 
@@ -58,7 +69,8 @@ def verbatim_key(name: str) -> str:
 class Source(abc.ABC):
     """A table whose column names are known, and whose rows can be read any number of times.
 
-    A subclass calls `_set_header` in its constructor, and implements `_read` and `digest`.
+    A subclass calls `_set_header` in its constructor, and implements `_read` and `digest`. One that
+    can be read in parts also has `cuts` and `_read_between`.
 
     Attributes:
         name: What to call the table in messages.
@@ -72,6 +84,8 @@ class Source(abc.ABC):
     has_header = True
     #: Whether a cell can be a list, and need not spell one as text.
     has_lists = True
+    #: The bytes of its file, if it has one.
+    size = 0
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -116,6 +130,23 @@ class Source(abc.ABC):
         positions = self._positions_of(names)
         return self._assemble(self._read_stored(positions), positions, names)
 
+    def cuts(self, part_bytes: int) -> list[int]:
+        """Returns the offsets that divide it into parts of about this size, if there are any."""
+        return []
+
+    def cursor_near(self, cut: int) -> Cursor:
+        """Guesses where reading up to a cut would leave a cursor, without reading all of that."""
+        return Cursor(cut)
+
+    def tables_between(
+        self, names: Sequence[str], cursor: Cursor, cut: int | None
+    ) -> Iterator[pa.Table]:
+        """Like `tables`, for the whole rows from the cursor to a cut or the end. It moves along."""
+        positions = self._positions_of(names)
+        if not cursor.offset and cut is None:
+            return self._assemble(self._read(positions), positions, names)
+        return self._assemble(self._read_between(positions, cursor, cut), positions, names)
+
     def holds_text(self, name: str) -> bool:
         """Returns whether the format says that a column is text, even if it looks like numbers."""
         return False
@@ -130,11 +161,17 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def digest(self) -> str:
-        """Returns a SHA-256 of the contents, by which a run recognises its data."""
+        """Returns a SHA-256 of all of the contents."""
 
     @abc.abstractmethod
     def _read(self, positions: list[int]) -> Iterator[Block]:
         """Yields the columns at these positions of the header, in blocks that fit in memory."""
+
+    def _read_between(
+        self, positions: list[int], cursor: Cursor, cut: int | None
+    ) -> Iterator[Block]:
+        """Serves `tables_between`, in a format that has cuts."""
+        raise NotImplementedError
 
     def _read_stored(self, positions: list[int]) -> Iterator[Block]:
         """Serves `stored_tables`. A format whose `_read` turns values into text overrides it."""
@@ -224,6 +261,7 @@ class FileSource(Source):
     def __init__(self, name: str, path: Path, hints: ReadHints) -> None:
         super().__init__(name)
         self.path = path
+        self.size = path.stat().st_size
 
     def is_file(self, path: Path) -> bool:
         return path.exists() and self.path.samefile(path)

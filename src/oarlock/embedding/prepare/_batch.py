@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock._base.types import PyTree
+from oarlock._base.types import Json, PyTree
 from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import Stack
@@ -15,7 +15,8 @@ from oarlock.embedding.prepare._buffer import join
 from oarlock.embedding.prepare._features import FeatureIds
 from oarlock.embedding.prepare._ids import FeatureShape, Ids
 from oarlock.embedding.prepare._packing import KeyedEntries
-from oarlock.embedding.prepare._processes import agree_on_shapes
+from oarlock.embedding.prepare._processes import agree_on_shapes, describe_share
+from oarlock.runtime.messages import gather
 from oarlock.runtime.placing import from_local
 
 
@@ -54,8 +55,22 @@ class Packer(Protocol):
         """Turns one device's traced bags into its part of what `pack` returns."""
 
 
+def describe_batch(packers: Sequence[Packer], features: list[FeatureIds]) -> Json:
+    """Returns what the other processes must know of this one's share of a batch."""
+    return describe_share(features, _count_entries(packers, features))
+
+
+def _count_entries(packers: Sequence[Packer], features: list[FeatureIds]) -> list[int]:
+    by_stack = zip(packers, group_by_stack(packers, features), strict=True)
+    return [packer.count_entries(group) if group else 0 for packer, group in by_stack]
+
+
 def prepare_batch(
-    packers: Sequence[Packer], mesh: TableMesh | None, features: list[FeatureIds], layout: str
+    packers: Sequence[Packer],
+    mesh: TableMesh | None,
+    features: list[FeatureIds],
+    layout: str,
+    described: Sequence[Json] = (),
 ) -> Ids:
     """Packs this process's share of a batch, and places it. All processes call it together.
 
@@ -64,16 +79,15 @@ def prepare_batch(
         mesh: Where the batch goes, or None for the default device.
         features: The checked ids of each feature that is in the batch.
         layout: The digest by which the `Embedding` will recognise the result.
+        described: Every process's `describe_batch`, if those have been exchanged already.
     """
-    by_stack = group_by_stack(packers, features)
-    sizes = [
-        packer.count_entries(group) if group else 0
-        for packer, group in zip(packers, by_stack, strict=True)
-    ]
     processes = 1 if mesh is None else mesh.num_devices // mesh.num_local_devices
     if processes > 1:
-        features, sizes = agree_on_shapes(features, sizes)
-        by_stack = group_by_stack(packers, features)
+        described = described or gather(describe_batch(packers, features))
+        features, sizes = agree_on_shapes(features, described)
+    else:
+        sizes = _count_entries(packers, features)
+    by_stack = group_by_stack(packers, features)
 
     packed = [
         packer.pack(group, size) if group else None

@@ -3,11 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from oarlock._base.keys import Kind, check_same_kind
-from oarlock._base.types import HostArray
+from oarlock._base.types import HostArray, Json
 from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature
-from oarlock.embedding.prepare._batch import Packer, place_joined, prepare_batch
-from oarlock.embedding.prepare._features import GivenIds, check_feature_ids, with_real_rows
+from oarlock.embedding.prepare._batch import Packer, describe_batch, place_joined, prepare_batch
+from oarlock.embedding.prepare._features import (
+    FeatureIds,
+    GivenIds,
+    check_feature_ids,
+    with_real_rows,
+)
 from oarlock.embedding.prepare._ids import Ids
 from oarlock.embedding.prepare._native import NativePacker
 from oarlock.embedding.prepare._traced import has_tracer, prepare_traced
@@ -56,12 +61,24 @@ class Preparer:
         joined = None if self._native is None or keyed else self._native.pack(given)
         if joined is not None:
             return place_joined(joined, self._mesh, self._layout)
+        return self.pack(self.check(given, is_real))
+
+    # These are the steps of `prepare` on the host, for a caller that exchanges the messages itself.
+
+    def check(self, given: Mapping[str, GivenIds], is_real: HostArray | None) -> list[FeatureIds]:
         checked = [check_feature_ids(name, self._features[name], given[name]) for name in given]
         for ids in checked:
             self.note_kind(f"Feature {ids.name!r}", ids.feature.table.name, ids.kind)
-        if keyed and is_real is not None and not is_real.all():
+        has_keys = any(name in given for name in self._keyed)
+        if has_keys and is_real is not None and not is_real.all():
             checked = [with_real_rows(ids, int(is_real.sum()), len(is_real)) for ids in checked]
-        return prepare_batch(self._packers, self._mesh, checked, self._layout)
+        return checked
+
+    def describe(self, checked: list[FeatureIds]) -> Json:
+        return describe_batch(self._packers, checked)
+
+    def pack(self, checked: list[FeatureIds], described: Sequence[Json] = ()) -> Ids:
+        return prepare_batch(self._packers, self._mesh, checked, self._layout, described)
 
     def note_kind(self, what: str, table: str, kind: Kind | None) -> None:
         """Remembers whether a table's keys are integers or text, and refuses the other."""

@@ -1,11 +1,12 @@
 """Makes the shares of a batch that several processes hold compile to the same program."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from oarlock._base.types import Json
 from oarlock.embedding.prepare._features import FeatureIds
-from oarlock.runtime.messages import gather
 
 
 class _Share(NamedTuple):
@@ -21,14 +22,30 @@ class _Share(NamedTuple):
     has_weights: list[bool]
 
 
-def agree_on_shapes(
-    features: list[FeatureIds], sizes: list[int]
-) -> tuple[list[FeatureIds], list[int]]:
-    """Exchanges the shapes of a batch with all other processes, which must call this too.
+def describe_share(features: list[FeatureIds], sizes: list[int]) -> Json:
+    """Returns what the other processes must know of this one's share of a batch.
 
     Args:
         features: This process's share.
         sizes: For each stack, the entries that this share needs on one device.
+    """
+    return _Share(
+        descriptions={ids.name: _describe(ids) for ids in features},
+        sizes=sizes,
+        invalid_counts=[ids.invalid_count for ids in features],
+        truncated_counts=[ids.truncated_count for ids in features],
+        has_weights=[ids.weights is not None for ids in features],
+    )
+
+
+def agree_on_shapes(
+    features: list[FeatureIds], described: Sequence[Json]
+) -> tuple[list[FeatureIds], list[int]]:
+    """Gives this process's share of a batch the shapes that suit all processes.
+
+    Args:
+        features: This process's share.
+        described: Every process's `describe_share`.
 
     Returns:
         The features, with weights wherever any process has some and with the counts of invalid and
@@ -37,14 +54,7 @@ def agree_on_shapes(
     Raises:
         ValueError: In every process, if the shares differ in their features or in their shapes.
     """
-    local = _Share(
-        descriptions={ids.name: _describe(ids) for ids in features},
-        sizes=sizes,
-        invalid_counts=[ids.invalid_count for ids in features],
-        truncated_counts=[ids.truncated_count for ids in features],
-        has_weights=[ids.weights is not None for ids in features],
-    )
-    shares = [_Share(*fields) for fields in gather(local)]
+    shares = [_Share(*fields) for fields in described]
     _check_alike(shares)
     agreed = []
     for index, ids in enumerate(features):

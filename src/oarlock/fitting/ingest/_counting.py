@@ -1,7 +1,7 @@
 """Counts the values of categorical features in the training rows, on disk if they are many."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +10,12 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from oarlock.data.cells import TEXT, Cells, Chunk, Floats, Integers, contiguous
+from oarlock.fitting.ingest._dividing import divided
 from oarlock.models.schema import CategoricalFeature
 
 _PARTIAL_COUNTS = pa.schema({"value": TEXT, "count": pa.int64()})
 #: No more columns than this are counted at once, since they share the database's memory.
-COLUMNS_AT_ONCE = 2
+_COLUMNS_AT_ONCE = 2
 _TOTALS = "SELECT value, sum(count)::BIGINT AS total FROM parts GROUP BY value"
 
 
@@ -28,6 +29,8 @@ class Vocabulary(NamedTuple):
 @dataclass(frozen=True)
 class TrainingColumns:
     """The rows that a schema is fitted to, a column at a time.
+
+    All processes call its methods together, and each counts some of the features.
 
     Attributes:
         read: Yields a column of the rows that are trained on, in chunks with their weights.
@@ -48,28 +51,42 @@ class TrainingColumns:
     min_count: int
     max_values: int
 
-    def fit_vocabulary(self, feature: CategoricalFeature) -> tuple[CategoricalFeature, Integers]:
-        """Returns the feature with its values, and their counts. Too many values are hashed.
+    def fit_vocabularies(
+        self, features: Sequence[CategoricalFeature]
+    ) -> list[tuple[CategoricalFeature, Integers]]:
+        """Returns each feature with its values, and their counts. Too many values are hashed.
 
         Values seen fewer than `min_count` times map to the unknown row, so that row is trained
         before new values reach it.
         """
         query = f"{_TOTALS} HAVING total >= $min_count LIMIT $limit"
-        totals = self._count(feature, query, min_count=self.min_count, limit=self.max_values + 1)
-        if len(totals) > self.max_values:
-            return dataclasses.replace(feature, buckets=2 * self.max_values), np.zeros(0, np.int64)
-        values, counts = _sorted_vocabulary(totals)
-        return dataclasses.replace(feature, values=values.to_pylist()), counts
 
-    def commonest(self, feature: CategoricalFeature, limit: int) -> Vocabulary:
-        """Returns the `limit` values of a feature that occur most often."""
-        query = f"{_TOTALS} HAVING total > 0"
-        # Ranking is slow, and there are seldom so many values that it matters.
-        totals = self._count(feature, f"{query} LIMIT $limit", limit=limit + 1)
-        if len(totals) > limit:
-            query += " ORDER BY total DESC, value LIMIT $limit"
-            totals = self._count(feature, query, limit=limit)
-        return _sorted_vocabulary(totals)
+        def count(feature: CategoricalFeature) -> pa.Table:
+            return self._count(feature, query, min_count=self.min_count, limit=self.max_values + 1)
+
+        fitted = []
+        for feature, (values, counts) in zip(features, _vocabularies(count, features), strict=True):
+            if len(values) > self.max_values:
+                hashed = dataclasses.replace(feature, buckets=2 * self.max_values)
+                fitted.append((hashed, counts[:0].copy()))
+            else:
+                fitted.append((dataclasses.replace(feature, values=values.to_pylist()), counts))
+        return fitted
+
+    def commonest(self, features: Sequence[CategoricalFeature], more: int) -> list[Vocabulary]:
+        """Returns each feature's commonest values: as many as it has now, and `more`."""
+
+        def count(feature: CategoricalFeature) -> pa.Table:
+            limit = len(feature.values) + more
+            query = f"{_TOTALS} HAVING total > 0"
+            # Ranking is slow, and there are seldom so many values that it matters.
+            totals = self._count(feature, f"{query} LIMIT $limit", limit=limit + 1)
+            if len(totals) > limit:
+                query += " ORDER BY total DESC, value LIMIT $limit"
+                totals = self._count(feature, query, limit=limit)
+            return totals
+
+        return _vocabularies(count, features)
 
     def _count(self, feature: CategoricalFeature, query: str, **parameters: int) -> pa.Table:
         parts = pa.RecordBatchReader.from_batches(_PARTIAL_COUNTS, self._partial_counts(feature))
@@ -85,6 +102,12 @@ class TrainingColumns:
             yield pa.record_batch([values, counts.astype(np.int64)], _PARTIAL_COUNTS)
 
 
-def _sorted_vocabulary(totals: pa.Table) -> Vocabulary:
-    totals = totals.sort_by("value")
-    return Vocabulary(contiguous(totals["value"].cast(TEXT)), totals["total"].to_numpy())
+def _vocabularies(
+    count: Callable[[CategoricalFeature], pa.Table], features: Sequence[CategoricalFeature]
+) -> list[Vocabulary]:
+    def sorted_totals(feature: CategoricalFeature) -> list[pa.Array]:
+        totals = count(feature).sort_by("value")
+        return [contiguous(totals["value"].cast(TEXT)), contiguous(totals["total"])]
+
+    results = divided(sorted_totals, features, _COLUMNS_AT_ONCE)
+    return [Vocabulary(values, counts.to_numpy()) for values, counts in results]

@@ -25,6 +25,7 @@ from oarlock.fitting.ingest._counting import TrainingColumns
 from oarlock.fitting.ingest._encoding import LabelledChunk
 from oarlock.fitting.ingest._holdout import Holdout, choose_holdout
 from oarlock.fitting.ingest._notations import settle_notations
+from oarlock.fitting.ingest._reading import scan_together
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
 from oarlock.models.heads import BinaryHead, JointHead, ModelHead, StoredHead, infer_head
 from oarlock.models.schema import NO_ROW, Join, Schema, joined
@@ -160,6 +161,8 @@ def read_dataset(
 ) -> Dataset:
     """Parses the training files, and makes the decisions that need no features.
 
+    All processes call this together, and each ends with all rows.
+
     Args:
         sources: The files to train on.
         validation: The files to validate on. Without any, some training rows are held out.
@@ -190,7 +193,7 @@ def read_dataset(
     def read(files: Sequence[Source], notations: Notations, columns: Sequence[str]) -> ColumnStore:
         own = [name for name in [*columns, *keys] if name not in roles.side_columns]
         chunks = read_labelled_chunks(
-            files, own, notations, labels, roles.weight, rules.keeps_zero_weights
+            files, own, notations, labels, roles.weight, rules.keeps_zero_weights, scan_together
         )
         joins = [Join(table, notations) for table in roles.side_tables]
         store = ColumnStore((joined(chunk, joins) for chunk in chunks), file)

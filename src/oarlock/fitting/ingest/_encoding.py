@@ -1,24 +1,40 @@
 """Encodes a job's rows once, into a shuffle store for training and another for validation."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import jax
 import numpy as np
+import pyarrow as pa
 
 from oarlock._base.types import JsonObject
 from oarlock.data.cells import Chunk, Floats, select_rows
 from oarlock.data.record_store import RecordStore
 from oarlock.data.scratch import ScratchFile
+from oarlock.fitting.ingest._dividing import divided
 from oarlock.fitting.ingest._row_counts import RowCounter
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
 from oarlock.models.evaluation import LabelTotals
-from oarlock.models.schema import Encoded, Schema, ValueAudit
+from oarlock.models.schema import (
+    CATEGORICAL,
+    CROSSES,
+    ITEM_WEIGHTS,
+    POSITIONS,
+    Encoded,
+    Schema,
+    ValueAudit,
+)
 
 #: The fields that a stored record has besides those of `Schema.encode`.
 LABEL = "label"
 WEIGHT = "weight"
 FOLD = "fold"
+
+_ENCODED = CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS
+#: At most this many processes encode a chunk each at a time, since all hold all of those chunks.
+_MAX_ENCODERS = 8
 
 
 class LabelledChunk(NamedTuple):
@@ -104,6 +120,8 @@ class Examples:
     ) -> None:
         """Encodes the rows, and stores each for training, for validation or for both.
 
+        All processes call this together. Each encodes some of the rows, and stores all of them.
+
         Args:
             chunks: The rows.
             adjust_validation: Changes encoded validation rows in place, given their cells.
@@ -111,13 +129,25 @@ class Examples:
         # One chunk is written while the next is encoded.
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer:
-            for chunk in chunks:
-                encoded = self._schema.encode(chunk.cells, is_counted=chunk.folds != VALIDATE_ONLY)
+            for chunk, encoded in self._encode_all(iter(chunks)):
                 if writing is not None:
                     writing.result()
                 writing = writer.submit(self._add, chunk, encoded, adjust_validation)
             if writing is not None:
                 writing.result()
+
+    def _encode_all(
+        self, chunks: Iterator[LabelledChunk]
+    ) -> Iterator[tuple[LabelledChunk, Encoded]]:
+        def encode(chunk: LabelledChunk) -> list[pa.Array]:
+            encoded = self._schema.encode(chunk.cells, is_counted=chunk.folds != VALIDATE_ONLY)
+            # The arrays lie in memory column by column, so this copies nothing.
+            return [pa.array(encoded[name].ravel("F")) for name in _ENCODED]
+
+        while some := list(itertools.islice(chunks, min(jax.process_count(), _MAX_ENCODERS))):
+            for chunk, flat in zip(some, divided(encode, some), strict=True):
+                arrays = (x.to_numpy().reshape(len(chunk.folds), -1, order="F") for x in flat)
+                yield chunk, dict(zip(_ENCODED, arrays, strict=True))
 
     def _add(
         self,

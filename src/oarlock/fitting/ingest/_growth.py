@@ -6,7 +6,6 @@ Numeric features and hash buckets stay as they are, since the model has learned 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import farmhash
@@ -15,8 +14,9 @@ import numpy as np
 from oarlock._base import notices
 from oarlock._base.types import HostArray
 from oarlock.data.cells import Cells, Chunk, Integers, Mask
+from oarlock.data.threads import in_parallel
 from oarlock.fitting.ingest._columns import with_only
-from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns, Vocabulary
+from oarlock.fitting.ingest._counting import TrainingColumns, Vocabulary
 from oarlock.fitting.ingest._dataset import Dataset
 from oarlock.fitting.ingest._row_counts import RowCounts
 from oarlock.models.schema import (
@@ -61,21 +61,20 @@ def grow_schema(
         dataset: Has the new rows.
         is_chosen: Which of the dataset's rows to use.
     """
-    features = []
-    still_waiting = []
-    with (
-        dataset.training_columns(is_chosen) as training,
-        ThreadPoolExecutor(COLUMNS_AT_ONCE) as pool,
-    ):
-        tallies = pool.map(lambda feature: _tally(feature, training), schema.categorical)
-        for number, (table, tally) in enumerate(zip(schema.table_names, tallies, strict=True)):
-            feature = schema.categorical[number]
-            rare_counts = dict(waiting[number]) if waiting else {}
-            if tally is not None:
-                assert isinstance(feature, CategoricalFeature)
-                feature = _grow_vocabulary(feature, counts[table], tally, rare_counts, training)
-            features.append(feature)
-            still_waiting.append(list(rare_counts.items())[-_MAX_WAITING:])
+    features = list(schema.categorical)
+    rare_counts = [dict(values) for values in waiting] or [{} for _ in features]
+    growing = {
+        number: feature
+        for number, feature in enumerate(features)
+        if isinstance(feature, CategoricalFeature) and not feature.buckets
+    }
+    with dataset.training_columns(is_chosen) as training:
+        found = training.commonest(list(growing.values()), training.max_values + _MAX_WAITING)
+        tallies = in_parallel(lambda pair: _tally(*pair), zip(growing.values(), found, strict=True))
+        for (number, feature), tally in zip(growing.items(), tallies, strict=True):
+            past = counts[schema.table_names[number]]
+            features[number] = _grow_vocabulary(feature, past, tally, rare_counts[number], training)
+    still_waiting = [list(rare.items())[-_MAX_WAITING:] for rare in rare_counts]
 
     numeric = list(schema.numeric)
     for number, frequency in enumerate(numeric):
@@ -113,12 +112,8 @@ class _Tally(NamedTuple):
     unknown: Vocabulary
 
 
-def _tally(feature: IdFeature, training: TrainingColumns) -> _Tally | None:
-    """Counts a feature's values, or returns None if it has no vocabulary to extend."""
-    if not isinstance(feature, CategoricalFeature) or feature.buckets:
-        return None
-    limit = len(feature.values) + training.max_values + _MAX_WAITING
-    values, counts = training.commonest(feature, limit)
+def _tally(feature: CategoricalFeature, found: Vocabulary) -> _Tally:
+    values, counts = found
     ids = feature.ids_of(Cells(values, np.arange(len(values))))
     is_unknown = ids == UNKNOWN_ID
     unknown = Vocabulary(values.filter(is_unknown), counts[is_unknown])

@@ -1,7 +1,7 @@
 """Fits the features of each column to the training rows. No label is looked at here."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from oarlock.data.cells import Cells, Integers, TimePart
 from oarlock.data.lists import items_of
+from oarlock.data.threads import in_parallel
 from oarlock.fitting.config import Use
 from oarlock.fitting.ingest._column_uses import Guess, guess_use
-from oarlock.fitting.ingest._counting import COLUMNS_AT_ONCE, TrainingColumns
+from oarlock.fitting.ingest._counting import TrainingColumns
 from oarlock.models.heads import JointHead, StoredHead
 from oarlock.models.schema import (
     CategoricalFeature,
@@ -86,8 +87,7 @@ def infer_schema(
     """
     constants = ModelConstants()
     pieces = constants.pieces
-    with ThreadPoolExecutor(COLUMNS_AT_ONCE) as pool:
-        fits = list(pool.map(lambda name: _fit_column(training, name, uses[name], pieces), uses))
+    fits = _fit_columns(training, uses, pieces)
     fits += [_fit_declared(training, declaration, pieces) for declaration in declarations]
     decisions = [fit.decision for fit in fits]
     counted = [feature for fit in fits for feature in fit.categorical]
@@ -121,19 +121,35 @@ def describe_columns(
     ]
 
 
+def _fit_columns(
+    training: TrainingColumns, uses: Mapping[str, Use | None], pieces: int
+) -> list[_ColumnFit]:
+    def guess(column: str) -> Guess:
+        asked = uses[column]
+        return Guess(asked) if asked else guess_use(column, training.sample[column], training.rows)
+
+    guesses = dict(zip(uses, in_parallel(guess, uses), strict=True))
+    unfitted = (_categorical_features(x, guesses[x].use, training.sample[x]) for x in uses)
+    counted: dict[str, list[_CountedFeature]] = {column: [] for column in uses}
+    for feature, counts in training.fit_vocabularies(list(itertools.chain(*unfitted))):
+        is_asked_for = uses[feature.column] in ("category", "both")
+        if is_asked_for or _tells_rows_apart(feature, counts, training.sample[feature.column]):
+            counted[feature.column].append(_CountedFeature(feature, counts))
+    return in_parallel(lambda x: _fit_column(training, x, guesses[x], counted[x], pieces), uses)
+
+
 def _fit_column(
-    training: TrainingColumns, column: str, asked: Use | None, pieces: int
+    training: TrainingColumns,
+    column: str,
+    guess: Guess,
+    categorical: Sequence[_CountedFeature],
+    pieces: int,
 ) -> _ColumnFit:
     cells = training.sample[column]
-    use, remark = guess_use(column, cells, training.rows) if asked is None else Guess(asked)
+    use, remark = guess
     if use == "ignore":
         return _ColumnFit(ColumnDecision(column, use, remark, is_row_id=True))
 
-    categorical = []
-    for unfitted in _categorical_features(column, use, cells):
-        feature, counts = training.fit_vocabulary(unfitted)
-        if asked in ("category", "both") or _tells_rows_apart(feature, counts, cells):
-            categorical.append(_CountedFeature(feature, counts))
     numeric = []
     if use in ("number", "both", "time"):
         numeric.append(
@@ -193,7 +209,7 @@ def _fit_declared(training: TrainingColumns, declaration: Declaration, pieces: i
 
 def _categorical_features(column: str, use: Use, sample: Cells) -> list[CategoricalFeature]:
     """Returns the features that a use calls for, as yet without their values."""
-    if use == "number":
+    if use in ("number", "ignore"):
         return []
     if use == "time":
         return [CategoricalFeature(column, [], part) for part in get_args(TimePart)]

@@ -1,0 +1,53 @@
+"""What each process of a job spends on reading and encoding a file of Criteo's form.
+
+python -m oarlock launch --processes N benchmarks/reading.py FILE    # as benchmarks.criteo writes
+"""
+
+import collections
+import resource
+import sys
+import time
+
+import jax
+
+from oarlock._base import notices
+from oarlock.data.sources import open_sources
+from oarlock.data.sources._parsing import Parser
+from oarlock.fitting import _digests
+from oarlock.fitting._preparation import prepare_job, read_hints
+from oarlock.fitting.config import Config
+from oarlock.fitting.run_folder import describe_files
+
+sizes = collections.defaultdict(list)
+
+
+def count_bytes(owner, name, size_of) -> None:
+    function = getattr(owner, name)
+
+    def counting(*arguments):
+        sizes[name].append(size_of(*arguments))
+        return function(*arguments)
+
+    setattr(owner, name, counting)
+
+
+if __name__ == "__main__":
+    count_bytes(Parser, "_parse", lambda parser, rows, *_: len(rows))
+    count_bytes(_digests, "_hash_block", lambda *_: _digests._BLOCK_BYTES)
+    rank, config = jax.process_index(), Config(label="c0")
+    start, cpu_start = time.perf_counter(), time.process_time()
+    with (
+        notices.shown_by(lambda line: None),
+        open_sources(sys.argv[1], read_hints(config)) as files,
+    ):
+        describe_files(files, [])
+        with prepare_job(files, [], config) as job:
+            seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            parsed, hashed = (sum(sizes[x]) / files[0].size for x in ("_parse", "_hash_block"))
+            print(
+                f"Process {rank}: {seconds:.1f} s, {cpu:.1f} CPU s, {peak:,.0f} MiB; parsed "
+                f"{parsed:.1%} and hashed {hashed:.1%} of the bytes; "
+                f"{sum(len(x.values) for x in job.first.schema.categorical):,} values; "
+                f"the records' checksum is {job.first.examples.file.checksum():x}"
+            )
