@@ -46,9 +46,9 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.as_users_compile
-@pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py"])
+@pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py", "sasrec.py"])
 def test_examples_learn(name, tmp_path):
-    if name == "two_tower.py":
+    if name != "no_tables.py":
         pytest.importorskip("flax.nnx", exc_type=ImportError)
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / name, tmp_path], text=True

@@ -69,13 +69,13 @@ def checked(batch: PyTree, only: Collection[str] | None = None) -> tuple[PyTree,
     return batch, expected
 
 
-def take(batch: PyTree, rows: NDArray[np.intp]) -> PyTree:
+def take(batch: PyTree, rows: NDArray[np.integer]) -> PyTree:
     """These rows of a checked batch. A row may be taken several times."""
 
     def take_from(leaf: Leaf) -> Leaf:
         if not isinstance(leaf, Bags):
             return leaf[rows]
-        values_per_row = leaf.lengths.reshape(len(leaf.lengths), -1).sum(1)
+        values_per_row = leaf.lengths.sum(tuple(range(1, leaf.lengths.ndim)))
         source = positions(starts_of(values_per_row)[rows], values_per_row[rows])
         weights = None if leaf.weights is None else leaf.weights[source]
         return Bags(leaf.values[source], leaf.lengths[rows], weights)

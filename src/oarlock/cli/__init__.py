@@ -12,7 +12,17 @@ import typer
 
 import oarlock
 from oarlock._base import notices
-from oarlock.cli import _devices, _launch, _models, _plan, _profile, _report, _serve, _train
+from oarlock.cli import (
+    _devices,
+    _launch,
+    _models,
+    _plan,
+    _profile,
+    _recommend,
+    _report,
+    _serve,
+    _train,
+)
 from oarlock.cli._common import Invocation, note
 from oarlock.cli._errors import UserError, as_user_error
 
@@ -23,12 +33,13 @@ _app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    help="Train ranking models with large embedding tables.",
+    help="Train ranking models and recommenders with large embedding tables.",
 )
 _app.add_typer(_launch.app)
 _app.add_typer(_devices.app)
 _app.add_typer(_train.app)
 _app.add_typer(_models.app)
+_app.add_typer(_recommend.app)
 _app.add_typer(_serve.app)
 _app.add_typer(_report.app)
 _app.add_typer(_plan.app)

@@ -6,11 +6,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from oarlock._base.checks import printable
+from oarlock.cli import _recommend
 from oarlock.cli._common import (
     Coordinator,
     Data,
@@ -39,6 +40,13 @@ def _train(
     out: Annotated[str, typer.Option(help="A new folder, or that of a run to resume.")],
     label: Annotated[
         list[str] | None, typer.Option(help="The column to predict. Repeat it for several.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option(help="For a recommender, which has no label: the user's column.")
+    ] = None,
+    item: Annotated[str | None, typer.Option(help="For a recommender: the item's column.")] = None,
+    time: Annotated[
+        str | None, typer.Option(help="For a recommender: the column that orders the events.")
     ] = None,
     join: Annotated[
         list[str] | None,
@@ -95,7 +103,7 @@ def _train(
     stall_limit: StallLimit = 600,
     as_json: Json = False,
 ) -> None:
-    """Train a model that predicts a column, and keep the best one. Run it again to resume."""
+    """Train a model that predicts a column, or a recommender. Run it again to resume."""
     from oarlock.runtime.supervisor import Layout, supervise
 
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
@@ -109,28 +117,34 @@ def _train(
     from oarlock._base.cache import keep_programs
     from oarlock.cli._progress import TrainingDisplay
     from oarlock.fitting.config import Config
+    from oarlock.fitting.recommending import Settings, is_wanted
     from oarlock.fitting.run import train_run
     from oarlock.training import ProfileServer
     from oarlock.training.periods import Period
 
     Period.parse("--checkpoint-every", checkpoint_every)
-    settings = Config.of(
-        config,
-        ignore,
-        has_validation=bool(validation),
-        label=label,
-        task=task,
-        model=model,
-        split_by=split_by,
-        split=split,
-        weight=weight,
-        negative_rate=negative_rate,
-        epochs=epochs,
-        batch_size=batch_size,
-        seed=seed,
-        init_from=init_from,
-    )
+    given: dict[str, Any] = {
+        "label": label,
+        "task": task,
+        "model": model,
+        "split_by": split_by,
+        "split": split,
+        "weight": weight,
+        "negative_rate": negative_rate,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "seed": seed,
+        "init_from": init_from,
+    }
     keep_programs()
+    if is_wanted(user, item, time, init_from):
+        given |= {"config": config, "ignore": ignore, "eval": validation}
+        given |= {"profile": profile or None, "profile_server": profile_server}
+        asked = Settings.of(user=user, item=item, time=time, **given)
+        mesh = _make_mesh(devices or 1)
+        _recommend.train(data, out, asked, mesh, join or (), checkpoint_every, as_json)
+        return
+    settings = Config.of(config, ignore, has_validation=bool(validation), **given)
     server = None if profile_server is None else ProfileServer(profile_server)
     mesh = _make_mesh(devices or 1)
     display = TrainingDisplay(as_json, out if profile else None, server)

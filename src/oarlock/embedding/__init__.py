@@ -15,6 +15,7 @@ from oarlock.embedding._dots import pairwise_dots
 from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._lookup import lookup
 from oarlock.embedding._specs import Feature, Keys, Quantization, Table
+from oarlock.embedding._top_k import top_k
 
 __all__ = [
     "Bags",
@@ -25,4 +26,5 @@ __all__ = [
     "Table",
     "lookup",
     "pairwise_dots",
+    "top_k",
 ]

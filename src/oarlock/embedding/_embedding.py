@@ -44,6 +44,8 @@ from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Feature, Table, Unset
 from oarlock.embedding._stack import distinct_tables, stack_tables
 from oarlock.embedding._state import State, advance_clock
+from oarlock.embedding._table_search import FoundKeys, search_table
+from oarlock.embedding._top_k import checked_queries
 from oarlock.embedding.kernels.keys import EVENTS
 from oarlock.embedding.keyed import KeyedEngine, KnownKeys, ShardedKeyedEngine, Tally
 from oarlock.embedding.prepare import Ids, Preparer
@@ -442,6 +444,50 @@ class Embedding:
                 with jax.named_scope(f"gradient_norm_{engine.stack.name}"):
                     total += engine.squared_gradient_norm(batches)
         return jnp.sqrt(total)
+
+    def top_k(
+        self, state: State, table: str, queries: ArrayLike, k: int
+    ) -> tuple[Array, Array | FoundKeys]:
+        """Finds the rows of a table that have the highest dot products with each query.
+
+        It is exact, and works under `jit` and on any sharding. Each device searches its own rows a
+        block at a time, so memory does not grow with queries x rows.
+
+        Args:
+            state: From `init` or `update`.
+            table: The table's name. Its rows are searched as `weights` gives them.
+            queries: [..., dim] floats. On a mesh, every device gets all of them.
+            k: How many rows to find for each query.
+
+        Returns:
+            The float32 scores, the highest first, and the int32 ids, both [..., k] and on every
+            device. For a table with keys the ids are a pytree, which `np.asarray` turns into keys
+            as `keys` gives them. Places for which there is no row have -inf and the id -1.
+
+        Raises:
+            ValueError: If there is no such table, the queries have another width, or `k` is
+                below 1.
+
+        Example:
+            >>> import jax
+            >>> import oarlock as ol
+            >>> embedding = ol.Embedding(ol.Feature(ol.Table("item", rows=3, dim=1)))
+            >>> state = embedding.init(jax.random.key(0), weights={"item": [[1.0], [4.0], [2.0]]})
+            >>> scores, ids = embedding.top_k(state, "item", [[0.5]], k=2)
+            >>> scores.tolist(), ids.tolist()
+            ([[2.0, 1.0]], [[1, 2]])
+        """
+        self._check_state(state)
+        index = self._stack_index(table)
+        return search_table(
+            self._engines[index],
+            self._mesh if self._mesh is not None and self._mesh.num_devices > 1 else None,
+            self._tables[table],
+            check_integer("k", k, 1),
+            state.storages[index],
+            state.clocks[index],
+            checked_queries(queries, self._tables[table].dim),
+        )
 
     def weights(self, state: State, table: str, ids: npt.ArrayLike | None = None) -> Any:
         """Copies a table's values, with any pending l2 decay applied.

@@ -222,6 +222,8 @@ class Feature:
             weights ("mean"), or the root of the sum of their squares ("sqrtn").
         max_sequence_length: If above 0, bags are not combined. Their first ids fill this many
             positions and zero vectors fill the rest, which gives [bags, length, dim].
+        keep: Which ids stay of a sequence that is too long: the "first", or the "last", which are
+            the newest of a history. Either way they fill the positions from the start.
         output_shape: The shape of the vectors, without `dim`. If it holds k > 1 vectors for each
             bag, each bag is a sequence of length k.
         max_ids_per_batch: Pads every batch of bags to this many ids, so that all have one shape. A
@@ -251,6 +253,7 @@ class Feature:
     combiner: Combiner = "mean"
     _: KW_ONLY
     max_sequence_length: int = 0
+    keep: Literal["first", "last"] = "first"
     output_shape: tuple[int, ...] | None = None
     max_ids_per_batch: int | None = None
     on_invalid: OnInvalid = "error"
@@ -260,6 +263,7 @@ class Feature:
             raise TypeError(f"A Feature's table must be an oarlock.Table, got {self.table!r}.")
         what = f"Feature of table {self.table.name!r}:"
         check_choice(f"{what} combiner", self.combiner, COMBINERS)
+        check_choice(f"{what} keep", self.keep, ("first", "last"))
         check_choice(f"{what} on_invalid", self.on_invalid, ON_INVALID)
         check_integer(f"{what} max_sequence_length", self.max_sequence_length, 0, MAX_IDS)
         if self.max_ids_per_batch is not None:

@@ -7,17 +7,20 @@ disk. These lookups run on the host, and give what `Embedding.lookup` would.
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
 
 from oarlock._base.bags import Bags, starts_of
-from oarlock._base.keys import Kind, check_same_kind
-from oarlock._base.types import JsonObject
+from oarlock._base.keys import KINDS, Kind, check_same_kind
+from oarlock._base.types import HostArray, JsonObject
 from oarlock.embedding._embedding import Embedding
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import quantization_levels
 from oarlock.embedding._state import State
+from oarlock.embedding._table_search import FoundKeys
+from oarlock.embedding._top_k import top_k
 from oarlock.embedding.kernels import Levels
 from oarlock.embedding.keyed import KeyedStorage
 from oarlock.embedding.prepare import FeatureIds, bag_scales, check_feature_ids
@@ -35,6 +38,7 @@ def describe(embedding: Embedding, state: State, feature: Feature) -> JsonObject
         "quantization": None if quantization is None else vars(quantization),
         "combiner": feature.combiner,
         "max_sequence_length": int(feature.max_sequence_length),
+        "keep": feature.keep,
         "on_invalid": feature.on_invalid,
     }
 
@@ -70,6 +74,27 @@ def rows_of(
         values = np.asarray(embedding.weights(exposed, table, ids))
         rows = Rows(values, None, keys, to_host(clock), stamps, parts.get("accumulator"))
     return rows.as_int8() if int8 else rows
+
+
+def arrays_to_search(embedding: Embedding, state: State, table: str) -> dict[str, HostArray]:
+    """Copies a table that an exported function searches. All processes call this together."""
+    arrays = {"weights": np.asarray(embedding.weights(state, table), np.float32)}
+    if embedding.tables[table].keys is None:
+        return arrays
+    return arrays | {
+        "keys": embedding.keys(state, table).view(np.uint32).reshape(-1, 2),
+        "kind": np.array(KINDS.index(embedding._tally(state, table).kind or KINDS[0]), np.uint32),
+    }
+
+
+def search(
+    arrays: Mapping[str, jax.Array], queries: jax.Array, k: int
+) -> tuple[jax.Array, jax.Array | FoundKeys]:
+    """Does what `Embedding.top_k` does, with what `arrays_to_search` has given."""
+    scores, ids = top_k(arrays["weights"], queries, k)
+    if "keys" not in arrays:
+        return scores, ids
+    return scores, FoundKeys.of(jnp.asarray(arrays["keys"])[ids], arrays["kind"], ids >= 0)
 
 
 def _with_decay_as_slots(state: State, index: int) -> State:

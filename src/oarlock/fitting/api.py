@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,10 +21,12 @@ from oarlock.data.in_memory import as_chunk, is_stream
 from oarlock.data.sources import Data
 from oarlock.fitting import _explanation
 from oarlock.fitting.config import Config
+from oarlock.fitting.recommending import RecommenderFolder, Settings, is_wanted, train_recommender
 from oarlock.fitting.run import train_run
 from oarlock.fitting.run_folder import RunFolder
 from oarlock.models.activations import softmax
 from oarlock.models.ranking.model import ReadyModel
+from oarlock.models.retrieval.model import Recommender
 from oarlock.serving import scoring
 from oarlock.storage.exports import DESCRIPTION
 
@@ -140,6 +143,10 @@ class Model(ReadyModel):
         return [as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)]
 
 
+#: A `Model`, or a `Recommender` for a log of events. The data or the folder decides which.
+AnyModel: TypeAlias = Any
+
+
 def _as_model(model: ReadyModel, validation: JsonObject) -> Model:
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
     return Model(**fields, validation=validation)
@@ -166,7 +173,7 @@ def _unpickle(files: Mapping[str, bytes], validation: JsonObject) -> Model:
         return dataclasses.replace(load(folder), validation=validation)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
+def load(path: str | os.PathLike[str]) -> AnyModel:
     """Opens a run or an export as the object that `fit` returns. Nothing is unpickled.
 
     Args:
@@ -189,9 +196,13 @@ def load(path: str | os.PathLike[str]) -> Model:
     """
     if DESCRIPTION in remote.names(path):
         model = serving.load(path)
+        if isinstance(model, Recommender):
+            return model
         if not isinstance(model, ReadyModel):
             raise ValueError(f"{path} has a model of your own. Use oarlock.serving.load in Python.")
         return _as_model(model, {})
+    if RecommenderFolder(path).has_run():
+        return RecommenderFolder(path).recommender()
     run = RunFolder(path)
     if not run.has_config():
         raise ValueError(
@@ -205,14 +216,17 @@ def fit(
     data: Data,
     label: str | Sequence[str] | None = None,
     *,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
     join: Data | Sequence[Data] = (),
     validation: Data | None = None,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     ignore: Sequence[str] = (),
     **settings: object,
-) -> Model:
-    """Trains a model that predicts one column, or several, from the others.
+) -> AnyModel:
+    """Trains a model that predicts one column, or several, from the others; or a recommender.
 
     The task, the use of each column and the size of the model are worked out from the data. A
     single process trains on one device, and a job of several processes on all of theirs.
@@ -222,6 +236,9 @@ def fit(
             or the names of files, folders or patterns.
         label: The column to predict, or a list of them. It may also come from `config`, or from
             `init_from`.
+        user: For a recommender, which has no label, the column of who has had an item.
+        item: Its column of the items.
+        time: Its column of when, if the events have an order. docs/recommending.md has the rest.
         join: A side table, such as one of users, or a list of them, in any of the same forms. Each
             is joined on the one column that it shares with `data`, and is stored with the model.
         validation: Rows to validate on, in any of the same forms. Without them, the latest rows of
@@ -233,7 +250,7 @@ def fit(
             override the file's. docs/models.md lists them.
 
     Returns:
-        The kept model.
+        The kept `Model`, or a `Recommender`.
 
     Raises:
         ValueError: If a setting does not exist or is out of range, if the data cannot be read or
@@ -250,7 +267,12 @@ def fit(
         >>> model.predict({"ad": ["shoes", "loans"]}).round().tolist()
         [1.0, 0.0]
     """
-    asked = Config.of(config, ignore, validation is not None, label=label, **settings)
+    asked: Config | Settings
+    if is_wanted(user, item, time, settings.get("init_from")):
+        others = {"label": label, "validation": validation, "config": config, "ignore": ignore}
+        asked = Settings.of(user=user, item=item, time=time, **others, **settings)
+    else:
+        asked = Config.of(config, ignore, validation is not None, label=label, **settings)
     has_several_processes = jax.process_count() > 1
     if out is None and has_several_processes:
         raise ValueError("With several processes, give `out` a folder that all of them reach.")
@@ -259,5 +281,7 @@ def fit(
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-"))
         mesh = jax.sharding.Mesh(devices, "devices")
         tables = _side_tables(join)
+        if isinstance(asked, Settings):
+            return train_recommender(data, folder, asked, mesh, tables)
         result = train_run(data, validation, folder, asked, mesh, may_resume=bool(out), join=tables)
         return _as_model(RunFolder(folder).model(), result)

@@ -395,14 +395,15 @@ def _agree_on_inputs(
         raise ValueError("Name one or more files to train on.")
     side = list(itertools.chain(*side_files))
     by_role = {"training": sources, "validation": validation, "side": side}
-    _check_alike([[source.size for source in files] for files in by_role.values()])
+    check_alike([[source.size for source in files] for files in by_role.values()])
     inputs: JsonObject = {role: describe_files(x, earlier) for role, x in by_role.items()}
     inputs["asked"] = asked.model_dump()
-    _check_alike(inputs)
+    check_alike(inputs)
     return inputs
 
 
-def _check_alike(value: Json) -> None:
+def check_alike(value: Json) -> None:
+    """Refuses settings or files that are not the same in all processes."""
     digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
     if len(set(gather(digest))) > 1:
         raise ValueError("The processes have different settings or files. Give all the same.")

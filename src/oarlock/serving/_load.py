@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from oarlock._base.remote import fetched
 from oarlock.models.ranking.model import ReadyModel
+from oarlock.models.retrieval.model import KIND, Recommender
 from oarlock.models.schema import refuse_version_1
 from oarlock.serving._custom import CustomModel
 from oarlock.serving._predictor import Predictor
@@ -13,6 +14,7 @@ from oarlock.storage.exports import Export
 #: The registry of predictors, each under a key that only its kind of export has in its description.
 _PREDICTORS: dict[str, Callable[[Export], Predictor]] = {
     "model": ReadyModel.from_export,
+    KIND: Recommender.from_export,
     "features": CustomModel,
 }
 
@@ -28,7 +30,7 @@ def load(path: str | os.PathLike[str], *, check_whole: bool = False) -> Predicto
             large table shows when its rows are first used.
 
     Returns:
-        A model with the method `predict(rows)`.
+        A model with the method `predict(rows)`, or a recommender with `recommend(users)`.
 
     Raises:
         ValueError: If the folder is no export, is damaged, or has a format that this version of

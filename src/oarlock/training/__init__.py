@@ -6,10 +6,12 @@ compiled programs of `_steps`.
 """
 
 from oarlock.models.metrics import BinaryMetrics, RegressionMetrics
+from oarlock.models.retrieval.metrics import RetrievalMetrics
 from oarlock.storage.batches import load_batch
 from oarlock.storage.tensorflow import read_tensorflow
 from oarlock.training._early_stopping import EarlyStopping
 from oarlock.training._hooks import Hook
+from oarlock.training._model import Loss
 from oarlock.training._profiling import ProfileServer, Profiling
 from oarlock.training._trainer import Trainer
 from oarlock.training._warm_start import WarmStart
@@ -19,9 +21,11 @@ __all__ = [
     "BinaryMetrics",
     "EarlyStopping",
     "Hook",
+    "Loss",
     "ProfileServer",
     "Profiling",
     "RegressionMetrics",
+    "RetrievalMetrics",
     "Trainer",
     "WarmStart",
     "dense_only",

@@ -7,6 +7,7 @@ from oarlock._base.types import JsonObject
 from oarlock.training._progress import Progress
 
 _MORE_IS_BETTER = {"loss": False, "log_loss": False, "rmse": False, "auc": True, "accuracy": True}
+_MORE_IS_BETTER |= {"recall": True, "ndcg": True, "hit_rate": True}
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 The lookups are left out of the exported program. A server does them in NumPy on the mapped tables,
 and gives the program three dicts of arrays by name: the batch's values, the features' vectors, and
-the lengths of their sequences.
+the lengths of their sequences. A table that the function searches is among its parameters.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -24,7 +25,11 @@ from oarlock.storage import exports
 from oarlock.training._feed import IS_REAL, SEQUENCE_LENGTHS, VECTORS, split_ids
 from oarlock.training._model import PredictionFunction
 from oarlock.training._run import Run
+from oarlock.training._searching import Search, in_tables, stand_in
 from oarlock.training._state import unwrap_prng_key, wrap_prng_key
+
+#: Comes before the names of the arrays of a table that the function searches.
+_SEARCHED = "searched/"
 
 
 class _Lookups(NamedTuple):
@@ -56,7 +61,7 @@ def export(
     named_params = by_name({"params": run.state.params})
     params = {name: to_host(unwrap_prng_key(leaf)) for name, leaf in named_params.items()}
 
-    def dense_part(params: PyTree, parts: PyTree) -> PyTree:
+    def dense_part(params: PyTree, parts: PyTree, search: Search | None = None) -> PyTree:
         values, vectors, sequence_lengths = parts
         inputs = _shaped_like(example_values, [values[name] for name in named_values])
         if isinstance(inputs, Mapping):
@@ -66,14 +71,23 @@ def export(
             inputs[VECTORS] = like_features(model.embedding, vectors)
             inputs[SEQUENCE_LENGTHS] = sequence_lengths
         leaves = [wrap_prng_key(params[name], like) for name, like in named_params.items()]
-        return model.predictions(function, _shaped_like(run.state.params, leaves), inputs)
+        search = search or Search(functools.partial(_search, params))
+        return model.predictions(function, _shaped_like(run.state.params, leaves), inputs, search)
+
+    kinds = {name: stored["kind"] for name, stored in lookups.descriptions.items()}
+    looked_up = exported.dense_inputs(lookups.example_ids, lookups.features, lookups.tables, kinds)
+    parts = jax.eval_shape(lambda x: x, (named_values, *looked_up))
+    searched: set[str] = set()
+    outline = functools.partial(
+        dense_part, search=stand_in(in_tables(model.embedding, run.state.tables), searched)
+    )
+    if model.embedding is not None:
+        jax.eval_shape(outline, params, parts)
+        for table in sorted(searched):
+            arrays = exported.arrays_to_search(model.embedding, run.state.tables, table)
+            params |= {f"{_SEARCHED}{table}/{part}": array for part, array in arrays.items()}
 
     def write() -> None:
-        kinds = {name: stored["kind"] for name, stored in lookups.descriptions.items()}
-        looked_up = exported.dense_inputs(
-            lookups.example_ids, lookups.features, lookups.tables, kinds
-        )
-        parts = jax.eval_shape(lambda x: x, (named_values, *looked_up))
         try:
             program = exports.lowered(dense_part, params, parts)
         except jax.errors.InconclusiveDimensionOperation as error:
@@ -87,11 +101,17 @@ def export(
             "features": lookups.descriptions,
             "inputs": needed,
             # A server pads requests to a few sizes only if that cannot change a result.
-            "pad_batches": run.steps.padding.is_harmless(dense_part, dense_part, params, parts),
+            "pad_batches": run.steps.padding.is_harmless(dense_part, outline, params, parts),
         }
         exports.write(out, description, lookups.tables, params, program, base)
 
     first_of(write)
+
+
+def _search(params: PyTree, table: str, queries: jax.Array, k: int) -> tuple[jax.Array, PyTree]:
+    prefix = f"{_SEARCHED}{table}/"
+    arrays = {name.removeprefix(prefix): x for name, x in params.items() if name.startswith(prefix)}
+    return exported.search(arrays, queries, k)
 
 
 def _lookups_of(run: Run, example: PyTree, int8: bool, is_version: bool) -> _Lookups:

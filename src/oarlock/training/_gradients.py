@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from oarlock._base.types import PyTree
 from oarlock.training._feed import VECTORS
-from oarlock.training._model import Losses, Model, check_rows
+from oarlock.training._model import Losses, Model, Tallies, check_rows
 
 
 class Gradients(NamedTuple):
@@ -26,6 +26,8 @@ class Gradients(NamedTuple):
     outputs: PyTree
     #: The parameters, with what the loss function has changed.
     params: PyTree
+    #: The sums over the real rows, if the loss function has given a `Loss`.
+    tallies: Tallies | None = None
 
 
 def gradients(
@@ -34,7 +36,32 @@ def gradients(
     """Differentiate the mean loss of the rows of `inputs` where `is_real` is true."""
     real_rows = is_real.sum(dtype=jnp.int32)
     if micro_batches == 1:
-        return _of_part(model, params, inputs, is_real, key, real_rows)
+        result = _of_part(model, params, inputs, is_real, key, real_rows)
+    else:
+        result = _of_parts(model, params, inputs, is_real, key, real_rows, micro_batches)
+    if result.tallies is None:
+        return result
+    # The total weight is known only now, so the gradients were divided by the rows instead.
+    scale = real_rows / as_divisor(result.tallies.weight)
+    both = (result.dense, result.vectors)
+    dense, vectors = jax.tree.map(lambda grad: (grad * scale).astype(grad.dtype), both)
+    return result._replace(dense=dense, vectors=vectors)
+
+
+def as_divisor(weight: Array) -> Array:
+    """A batch without any weight has a loss and gradients of zero."""
+    return jnp.where(weight == 0, 1, weight)
+
+
+def _of_parts(
+    model: Model,
+    params: PyTree,
+    inputs: PyTree,
+    is_real: Array,
+    key: Array,
+    real_rows: Array,
+    micro_batches: int,
+) -> Gradients:
     check_rows("With micro_batches, the vectors", inputs, len(is_real))
 
     def add_part(total: Gradients, part: PyTree) -> tuple[Gradients, PyTree]:
@@ -42,19 +69,24 @@ def gradients(
         new = _of_part(model, total.params, part_inputs, part_mask, part_key, real_rows)
         dense = jax.tree.map(jnp.add, total.dense, new.dense)
         total = Gradients(total.loss_sum + new.loss_sum, dense, None, None, new.params)
-        return total, (new.vectors, new.outputs)
+        return total, ((new.vectors, new.outputs), new.tallies)
 
     parts = _MicroBatches(len(is_real), micro_batches)
     keys = jax.random.split(key, micro_batches)
     zeros = jax.tree.map(jnp.zeros_like, eqx.filter(params, model.is_trained))
     total = Gradients(jnp.float32(0), zeros, None, None, params)
     results = []
+    tallies = []
     for group in parts.groups:
         group_inputs, group_mask = parts.split((inputs, is_real), group)
-        total, by_row = lax.scan(add_part, total, (group_inputs, group_mask, keys[group.parts]))
+        total, (by_row, by_part) = lax.scan(
+            add_part, total, (group_inputs, group_mask, keys[group.parts])
+        )
         results.append(by_row)
+        tallies.append(by_part)
     vectors, outputs = jax.tree.map(parts.join, *results)
-    return total._replace(vectors=vectors, outputs=outputs)
+    summed = jax.tree.map(lambda *by_group: jnp.concatenate(by_group).sum(), *tallies)
+    return total._replace(vectors=vectors, outputs=outputs, tallies=summed)
 
 
 def sum_of_squares(tree: PyTree) -> Array:
@@ -79,7 +111,9 @@ def _of_part(
     differentiate = jax.grad(share_of_mean, argnums=(0, 1), has_aux=True)
     (dense, vector_grads), (loss_sum, losses) = differentiate(trained, vectors)
     _, changed = eqx.partition(losses.params, model.is_trained)
-    return Gradients(loss_sum, dense, vector_grads, losses.outputs, eqx.combine(trained, changed))
+    tallies = jax.tree.map(lambda by_row: by_row.sum(where=is_real), losses.tallies)
+    params = eqx.combine(trained, changed)
+    return Gradients(loss_sum, dense, vector_grads, losses.outputs, params, tallies)
 
 
 class _Group(NamedTuple):

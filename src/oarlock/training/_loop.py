@@ -28,7 +28,7 @@ from oarlock.training._early_stopping import EarlyStopping, has_run_out, judge
 from oarlock.training._feed import DeviceBatch
 from oarlock.training._hooks import AnyTrainer, Hook
 from oarlock.training._key_traffic import KeyTraffic
-from oarlock.training._run import Run
+from oarlock.training._run import LossMeans, Run, finite_or_none, rows_of
 from oarlock.training._saving import Checkpoints, Saver
 from oarlock.training._stepping import Stepper
 from oarlock.training._steps import StepReport
@@ -338,9 +338,10 @@ def _summary(reports: list[StepReport], seconds: float) -> JsonObject:
     """A loop's figures. Skipped steps count in its rate, but not in its loss or its rows."""
     steps = jax.tree.map(lambda *parts: np.concatenate(parts), *reports)
     rows = int(steps.real_rows[steps.is_finite].sum())
-    loss_sum = float(steps.loss_sum[steps.is_finite].sum(dtype=float))
+    means = LossMeans()
+    means.add(*rows_of((steps.loss_sum, steps.real_rows, steps.tallies), steps.is_finite))
     return {
-        "loss": loss_sum / rows if rows else None,
+        **{name: finite_or_none(mean) for name, mean in means.result().items()},
         "rows": rows,
         "skipped_steps": int(np.count_nonzero(~steps.is_finite)),
         "rows_per_s": round(int(steps.real_rows.sum()) / seconds),

@@ -1,7 +1,7 @@
 """Calls the user's functions with what the trainer promises, and checks what they return."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -12,12 +12,54 @@ from jax import Array
 from oarlock._base.trees import cast, name_of
 from oarlock._base.types import KeyPath, PyTree
 from oarlock.embedding import Embedding
+from oarlock.embedding.structure import by_feature
 from oarlock.training._feed import IS_REAL, SEQUENCE_LENGTHS, VECTORS, DeviceBatch
+from oarlock.training._searching import IN_TRAINING, TOP_K, Search
 
 #: It takes the parameters, a batch, and a random key or None.
 LossFunction: TypeAlias = Callable[[PyTree, PyTree, Array | None], PyTree]
 #: It takes the parameters and a batch.
 PredictionFunction: TypeAlias = Callable[[PyTree, PyTree], PyTree]
+
+
+#: By feature name, which positions of its sequences hold an id.
+SEQUENCE_MASKS = "sequence_masks"
+_RECORD_KEYS = {"split", "step", "epoch", "loss", "rows", "skipped_steps", "rows_per_s"}
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """Stands for a loss function's losses, where they have weights or come with figures to log.
+
+    The trainer minimises `sum(weights * values) / sum(weights)` over the whole batch, whatever its
+    micro-batches, devices and padding. With a mask as the weights, every token counts alike.
+
+    Attributes:
+        values: [rows, ...], such as a loss for each token.
+        weights: Of the same shape, and at least 0. None is 1 for each.
+        logged: By name, more arrays of that shape. Their weighted means join "loss" in the logs and
+            in the result of an evaluation.
+
+    Example:
+        >>> import numpy as np, optax, oarlock as ol
+        >>> def loss(w, batch, key):
+        ...     errors = batch["y"] - w
+        ...     return ol.training.Loss(errors**2, batch["mask"], logged={"error": errors})
+        >>> batch = {"y": np.float32([[1, 1], [4, 9]]), "mask": np.float32([[1, 1], [1, 0]])}
+        >>> ol.Trainer(loss, np.zeros(()), optax.sgd(0.5)).evaluate([batch])
+        {'rows': 2, 'loss': 6.0, 'error': 2.0}
+    """
+
+    values: Array
+    weights: Array | None = None
+    logged: Mapping[str, Array] = field(default_factory=dict)
+
+
+class Tallies(NamedTuple):
+    """The sums that a `Loss` adds to the losses', for each row or for a whole batch."""
+
+    weight: Array
+    logged: dict[str, Array]
 
 
 class Losses(NamedTuple):
@@ -28,6 +70,8 @@ class Losses(NamedTuple):
     outputs: PyTree
     #: The parameters' arrays, with any changes to those that are not trained.
     params: PyTree
+    #: None unless the function has given a `Loss`. Then `by_row` has weighted sums.
+    tallies: Tallies | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +88,8 @@ class Model:
     is_trained: PyTree
     embedding: Embedding | None
     bfloat16: bool
+    #: Takes the place of `loss` in evaluation.
+    evaluation: PredictionFunction | None = None
 
     def inputs(self, tables: PyTree, batch: DeviceBatch) -> PyTree:
         """The batch as the user's functions get it, with vectors in place of ids."""
@@ -55,15 +101,24 @@ class Model:
             inputs[SEQUENCE_LENGTHS] = batch.ids.sequence_lengths
         return inputs
 
-    def losses(self, params: PyTree, inputs: PyTree, key: Array | None) -> Losses:
-        """Call the loss function. `key` is None in evaluation."""
+    def losses(
+        self, params: PyTree, inputs: PyTree, key: Array | None, search: Search = IN_TRAINING
+    ) -> Losses:
+        """Call the loss function, or any evaluation function. `key` is None in evaluation."""
         given = self._in_compute_dtype(params)
         user_params = eqx.combine(given, self.static)
-        result = self.loss(user_params, self._vectors_in_compute_dtype(inputs), key)
+        batch = self._users_batch(inputs, search)
+        if key is None and self.evaluation is not None:
+            result = self.evaluation(user_params, batch)
+        else:
+            result = self.loss(user_params, batch, key)
         if not isinstance(result, tuple):
             result = (result,)
         by_row, outputs, changed = (*result, None, None)[:3]
         rows = _rows_of(inputs)
+        tallies = None
+        if isinstance(by_row, Loss):
+            by_row, tallies = _summed_by_row(by_row, rows)
         if len(result) > 3 or getattr(by_row, "shape", None) != (rows,):
             raise ValueError(
                 f"The loss function must return a loss for each of the batch's {rows} "
@@ -75,12 +130,14 @@ class Model:
             changed = user_params
         if changed is not None:
             params = self._with_changes(params, given, eqx.filter(changed, eqx.is_array))
-        return Losses(jnp.asarray(by_row, jnp.float32), self._in_float32(outputs), params)
+        return Losses(jnp.asarray(by_row, jnp.float32), self._in_float32(outputs), params, tallies)
 
-    def predictions(self, function: PredictionFunction, params: PyTree, inputs: PyTree) -> PyTree:
+    def predictions(
+        self, function: PredictionFunction, params: PyTree, inputs: PyTree, search: Search
+    ) -> PyTree:
         """Call a prediction function."""
         user_params = eqx.combine(self._in_compute_dtype(params), self.static)
-        result = function(user_params, self._vectors_in_compute_dtype(inputs))
+        result = function(user_params, self._users_batch(inputs, search))
         check_rows("The predictions", result, _rows_of(inputs))
         return self._in_float32(result)
 
@@ -109,10 +166,20 @@ class Model:
         trained, others = eqx.partition(params, self.is_trained)
         return eqx.combine(cast(trained, jnp.float32, jnp.bfloat16), others)
 
-    def _vectors_in_compute_dtype(self, inputs: PyTree) -> PyTree:
-        if not self.bfloat16 or self.embedding is None:
+    def _users_batch(self, inputs: PyTree, search: Search) -> PyTree:
+        """Adds the masks and the search, unless the user's batch has values of those names."""
+        if self.embedding is None:
             return inputs
-        return {**inputs, VECTORS: cast(inputs[VECTORS], jnp.float32, jnp.bfloat16)}
+        vectors = inputs[VECTORS]
+        by_name = by_feature(self.embedding, vectors, "The vectors")
+        masks = {}
+        for name, lengths in inputs[SEQUENCE_LENGTHS].items():
+            if self.embedding.features[name].output_shape is None:
+                places = jnp.arange(by_name[name].shape[-2])
+                masks[name] = jnp.expand_dims(places, range(lengths.ndim)) < lengths[..., None]
+        if self.bfloat16:
+            vectors = cast(vectors, jnp.float32, jnp.bfloat16)
+        return {SEQUENCE_MASKS: masks, TOP_K: search, **inputs, VECTORS: vectors}
 
     def _in_float32(self, results: PyTree) -> PyTree:
         return cast(results, jnp.bfloat16, jnp.float32) if self.bfloat16 else results
@@ -131,6 +198,28 @@ def check_rows(what: str, tree: PyTree, rows: int) -> None:
                 f"{what}{jax.tree_util.keystr(path)} have shape {jnp.shape(leaf)}, but need a "
                 f"first axis of the batch's {rows} rows."
             )
+
+
+def _summed_by_row(loss: Loss, rows: int) -> tuple[Array, Tallies]:
+    shape = jnp.shape(loss.values)
+    weights = jnp.ones(shape) if loss.weights is None else loss.weights
+    weights = jax.lax.stop_gradient(jnp.asarray(weights, jnp.float32))
+    check_rows("The Loss's values", loss.values, rows)
+    for name, array in [("weights", weights), *loss.logged.items()]:
+        if name in _RECORD_KEYS:
+            raise ValueError(f"The trainer logs {name!r} itself. Give yours another name.")
+        if jnp.shape(array) != shape:
+            raise ValueError(
+                f"The Loss's {name!r} must have the shape of its values, {shape}, but has "
+                f"{jnp.shape(array)}. Broadcast a single number with jnp.full."
+            )
+    within_rows = tuple(range(1, len(shape)))
+
+    def summed(values: Array) -> Array:
+        return (jnp.where(weights == 0, 0, values).astype(jnp.float32) * weights).sum(within_rows)
+
+    logged = {name: summed(values) for name, values in loss.logged.items()}
+    return summed(loss.values), Tallies(weights.sum(within_rows), logged)
 
 
 def _rows_of(inputs: PyTree) -> int:

@@ -14,7 +14,7 @@ from oarlock.runtime import heartbeat
 from oarlock.runtime.messages import first_of, gather
 from oarlock.training._data import Data, arrays_of, of_epoch
 from oarlock.training._feed import DeviceBatch, Feeder
-from oarlock.training._model import PredictionFunction
+from oarlock.training._model import PredictionFunction, Tallies
 from oarlock.training._progress import Progress
 from oarlock.training._state import StateLayout, TrainState, first_not_finite
 from oarlock.training._steps import Steps
@@ -28,6 +28,24 @@ class Evaluation(NamedTuple):
     metrics: JsonObject
     #: Tells these rows from others, whatever their order and their division between processes.
     checksum: int
+
+
+class LossMeans:
+    """Keeps the weighted means of the loss and of what is logged with it, in float64."""
+
+    def __init__(self) -> None:
+        self._weight = 0.0
+        self._sums: dict[str, float] = {"loss": 0.0}
+
+    def add(self, losses: PyTree, rows: PyTree, tallies: Tallies | None) -> None:
+        """Takes sums for some rows or steps. Without tallies, their `rows` are their weight."""
+        self._weight += float(np.sum(rows if tallies is None else tallies.weight, dtype=float))
+        for name, sums in {"loss": losses, **(tallies.logged if tallies else {})}.items():
+            self._sums[name] = self._sums.get(name, 0.0) + float(sums.sum(dtype=float))
+
+    def result(self) -> dict[str, float | None]:
+        """The means by name, which are None if nothing has had any weight."""
+        return {name: x / self._weight if self._weight else None for name, x in self._sums.items()}
 
 
 @dataclass(eq=False)
@@ -51,14 +69,14 @@ class Run:
         is_measuring = jax.process_index() == 0
         metrics = self.make_metrics() if self.make_metrics and is_measuring else None
         rows = checksum = 0
-        loss_sum = 0.0
+        means = LossMeans()
         with self.feeder.prefetched(of_epoch(data, 0)) as batches:
             for batch in batches:
                 if is_cut_off():
                     return None
-                losses, outputs = self._losses_and_outputs(batch)
+                losses, outputs, tallies = self._losses_and_outputs(batch)
                 rows += len(losses)
-                loss_sum += float(losses.sum(dtype=np.float64))
+                means.add(losses, len(losses), tallies)
                 if is_measuring or self.feeder.feed == "per_process":
                     checksum += _sum_of_bits(batch.source)
                 if metrics is not None:
@@ -67,8 +85,8 @@ class Run:
             raise ValueError("The data to evaluate has no batches.")
 
         def results() -> JsonObject:
-            values = {"loss": loss_sum / rows, **(metrics.result() if metrics else {})}
-            return {name: _finite_or_none(value) for name, value in values.items()}
+            values = {**means.result(), **(metrics.result() if metrics else {})}
+            return {name: finite_or_none(value) for name, value in values.items()}
 
         return Evaluation({"rows": rows} | first_of(results), sum(gather(checksum)) % 2**64)
 
@@ -135,7 +153,7 @@ def _update(metrics: Metrics, outputs: PyTree) -> None:
         metrics.update(outputs)
 
 
-def _finite_or_none(value: float | None) -> float | None:
+def finite_or_none(value: float | None) -> float | None:
     """JSON has no NaN."""
     return float(value) if value is not None and math.isfinite(value) else None
 

@@ -14,9 +14,10 @@ from jax.sharding import NamedSharding
 from oarlock._base.types import PyTree
 from oarlock.runtime.device_loops import over_batches
 from oarlock.training._feed import DeviceBatch
-from oarlock.training._gradients import Gradients, gradients, sum_of_squares
-from oarlock.training._model import Losses, Model, PredictionFunction, with_dtype_of
+from oarlock.training._gradients import Gradients, as_divisor, gradients, sum_of_squares
+from oarlock.training._model import Losses, Model, PredictionFunction, Tallies, with_dtype_of
 from oarlock.training._padding import PaddingPolicy, RealRows
+from oarlock.training._searching import Search, in_tables, stand_in
 from oarlock.training._state import TrainState
 
 
@@ -47,6 +48,7 @@ class StepReport(NamedTuple):
     #: With `with_outputs`, the loss function's outputs, and the mask of their real rows.
     outputs: PyTree = None
     is_real: Array | None = None
+    tallies: Tallies | None = None
 
 
 class _LoopCarry(NamedTuple):
@@ -103,10 +105,11 @@ class Steps:
         return self._cut_for("train", losses, state, batch)
 
     def evaluate(self, state: TrainState, batch: DeviceBatch) -> tuple[PyTree, Array]:
-        """Each row's loss and outputs, as a pair, and the mask of the real rows."""
+        """Each row's loss, outputs and tallies, as a triple, and the mask of the real rows."""
+        search = stand_in(self._search(state))
 
         def losses(state: TrainState, inputs: PyTree) -> Losses:
-            return self.model.losses(state.params, inputs, None)
+            return self.model.losses(state.params, inputs, None, search)
 
         return self._compiled_evaluate(state, batch, self._cut_for("test", losses, state, batch))
 
@@ -114,9 +117,10 @@ class Steps:
         self, function: PredictionFunction, state: TrainState, batch: DeviceBatch
     ) -> tuple[PyTree, Array]:
         """The function's results, and the mask of the real rows."""
+        search = stand_in(self._search(state))
 
         def predictions(state: TrainState, inputs: PyTree) -> PyTree:
-            return self.model.predictions(function, state.params, inputs)
+            return self.model.predictions(function, state.params, inputs, search)
 
         cut_to = self._cut_for(function, predictions, state, batch)
         return self._compiled_predict(function, state, batch, cut_to)
@@ -132,6 +136,9 @@ class Steps:
             "vector gradients": result.vectors,
             "params": self._changed_arrays(result.params, state.params),
         }
+
+    def _search(self, state: TrainState) -> Search:
+        return in_tables(self.model.embedding, state.tables)
 
     def _cut_for(
         self,
@@ -190,7 +197,7 @@ class Steps:
         state = _applied_if(is_finite, update, state, self._platform)
         has_counted = is_finite | self.settings.skip_non_finite
         state = state._replace(step=jnp.where(has_counted, state.step + 1, state.step))
-        report = StepReport(result.loss_sum, real_rows, is_finite)
+        report = StepReport(result.loss_sum, real_rows, is_finite, tallies=result.tallies)
         if variant.with_outputs:
             report = report._replace(outputs=result.outputs, is_real=batch.is_real)
         return state, report
@@ -203,7 +210,11 @@ class Steps:
         inputs, is_real = rows.select((self.model.inputs(state.tables, batch), batch.is_real))
 
         def mean_loss(params: PyTree) -> Array:
-            return self.model.losses(params, inputs, key).by_row.mean(where=is_real)
+            losses = self.model.losses(params, inputs, key)
+            if losses.tallies is None:
+                return losses.by_row.mean(where=is_real)
+            weight = losses.tallies.weight.sum(where=is_real)
+            return losses.by_row.sum(where=is_real) / as_divisor(weight)
 
         with rows.explained():
             result = gradients(
@@ -223,13 +234,14 @@ class Steps:
         """The state after both the dense optimizer and the tables' have taken their step."""
         dense_grads, vector_grads = self._clipped(result, batch)
         trained, others = eqx.partition(result.params, self.model.is_trained)
+        weight = real_rows if result.tallies is None else as_divisor(result.tallies.weight)
         with jax.named_scope("optimizer"):
             updates, optimizer_state = self._optimizer.update(
                 dense_grads,
                 state.optimizer,
                 trained,
                 # Line searches need these, and so do schedules that watch the loss.
-                value=result.loss_sum / real_rows,
+                value=result.loss_sum / weight,
                 grad=dense_grads,
                 value_fn=lambda trained: mean_loss(eqx.combine(trained, others)),
             )
@@ -269,8 +281,8 @@ class Steps:
         rows = RealRows(batch.is_real, cut_to)
         inputs = rows.select(self.model.inputs(state.tables, batch))
         with rows.explained():
-            losses = self.model.losses(state.params, inputs, None)
-        return rows.pad((losses.by_row, losses.outputs)), batch.is_real
+            losses = self.model.losses(state.params, inputs, None, self._search(state))
+        return rows.pad((losses.by_row, losses.outputs, losses.tallies)), batch.is_real
 
     def _predict(
         self,
@@ -282,7 +294,7 @@ class Steps:
         rows = RealRows(batch.is_real, cut_to)
         inputs = rows.select(self.model.inputs(state.tables, batch))
         with rows.explained():
-            results = self.model.predictions(function, state.params, inputs)
+            results = self.model.predictions(function, state.params, inputs, self._search(state))
         return rows.pad(results), batch.is_real
 
 

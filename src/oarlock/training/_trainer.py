@@ -52,12 +52,14 @@ class Trainer:
     one. With several processes, all of them make it and call its methods together.
 
     A batch is a pytree of arrays with a first axis of rows. With an embedding it is a dict, whose
-    "ids" reach your functions as "vectors" and "sequence_lengths". Batches may have any size.
+    "ids" reach your functions as "vectors", "sequence_lengths" and "sequence_masks". Outside
+    training, `batch["top_k"](table, queries, k)` searches a table. Batches may have any size.
 
     Args:
         loss: `loss(params, batch, key)` gives each row's loss, or `(losses, outputs)`, or
             `(losses, outputs, params)` to change parameters such as batch statistics. It sees all
-            replicas' rows, or those of one micro-batch. `key` is None in evaluation.
+            replicas' rows, or those of one micro-batch. `key` is None in evaluation. A `Loss` in
+            place of the losses gives them weights, and has more figures logged.
         params: Any pytree. Its floating-point arrays are trained, on a copy.
         optimizer: For `params`: anything with Optax's `init` and `update`.
         untrained: A regular expression. Parameters in whose name, such as "params/norm/mean", it
@@ -68,6 +70,8 @@ class Trainer:
         seed: For the tables' initial values and each step's `key`.
         config: JSON values that a resumed run must not have changed, besides the seed.
         warm_start: Where the initial values come from, if the folder has no checkpoint.
+        evaluation: `evaluation(params, batch)` takes the place of `loss` in evaluation, which may
+            then have batches of another form.
         metrics: Makes an object with `update(*outputs)` and `result()`, as `BinaryMetrics` does.
         feed: "global" if every process reads every batch, "per_process" if each reads its share
             of any length, or "broadcast" if process 0 alone reads.
@@ -115,6 +119,7 @@ class Trainer:
         seed: int = 0,
         config: Mapping[str, Json] | None = None,
         warm_start: WarmStart | None = None,
+        evaluation: PredictionFunction | None = None,
         metrics: Callable[[], Metrics] | None = None,
         feed: Feed = "global",
         steps_per_loop: int | str = "1s",
@@ -151,7 +156,7 @@ class Trainer:
         table_key, step_key = jax.random.split(jax.random.key(np.uint32(seed)))
         dense = initial_dense_state(arrays, is_trained, optimizer, step_key, replicated)
         layout = StateLayout(dense, embedding, replicated, is_saved=folder is not None)
-        model = Model(loss, static, is_trained, embedding, bfloat16)
+        model = Model(loss, static, is_trained, embedding, bfloat16, evaluation)
         steps = Steps(model, optimizer, settings, layout.shardings, replicated)
         run = Run(
             dense, layout, steps, Feeder(mesh, embedding, feed, micro_batches), folder, metrics

@@ -164,7 +164,8 @@ def _as_sequences(ids: FeatureIds, bags: Bags, length: int) -> FeatureIds:
     """Cuts or pads each bag to `length` positions, and makes a bag of one id of each position."""
     lengths = bags.lengths.ravel()
     has_id = np.arange(length) < lengths[:, None]
-    kept = (starts_of(lengths)[:, None] + np.arange(length))[has_id]
+    dropped = np.maximum(lengths - length, 0) if ids.feature.keep == "last" else 0
+    kept = ((starts_of(lengths) + dropped)[:, None] + np.arange(length))[has_id]
     values = np.zeros(has_id.shape, np.int32 if ids.feature.table.keys is None else np.uint64)
     values[has_id] = ids.values[kept]
     is_skipped = ~has_id

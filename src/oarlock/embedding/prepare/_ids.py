@@ -56,7 +56,7 @@ class Ids:
 
     @property
     def truncated_counts(self) -> dict[str, jax.Array]:
-        """By feature name, how many ids were cut off the end of sequences."""
+        """By feature name, how many ids were cut off sequences."""
         return self._counts_in(column=1)
 
     @property

@@ -211,6 +211,8 @@ def _plan_feature(feature: Feature, position: int, form: _Form) -> _PlannedFeatu
     name, given_shape, has_bags, has_weights = form
     if has_bags:
         shape, length = shape_of_bags(name, feature, given_shape, has_weights=has_weights)
+        if length and feature.keep == "last":
+            raise ValueError("The C++ keeps only the first ids of a sequence.")
         kind = _SEQUENCES if length else _POOLED
     else:
         shape, length = shape_of_array(name, feature, given_shape), 0

@@ -188,7 +188,7 @@ def _check(form: _Form, given: Array | Bags) -> _CheckedIds:
         is_malformed |= ~jnp.isfinite(weights).all()
     ids = ids._replace(is_refused=ids.is_refused | is_malformed)
     if form.sequence_length:
-        return _as_sequences(ids, lengths.reshape(given.lengths.shape), form.sequence_length)
+        return _as_sequences(ids, lengths.reshape(given.lengths.shape), form)
     return ids._replace(lengths=lengths, weights=weights)
 
 
@@ -199,11 +199,13 @@ def _check_ids(feature: Feature, values: Array, is_in_bag: Array | bool) -> _Che
     return _CheckedIds(jnp.where(is_in_bag, ids, -1), invalid_count, is_refused)
 
 
-def _as_sequences(ids: _CheckedIds, lengths: Array, positions: int) -> _CheckedIds:
+def _as_sequences(ids: _CheckedIds, lengths: Array, form: _Form) -> _CheckedIds:
     """Cuts or pads each bag to its positions, and makes a bag of one id of each."""
+    positions = form.sequence_length
     flat = lengths.ravel()
     places = jnp.arange(positions, dtype=jnp.int32)[None]
-    sources = (jnp.cumsum(flat) - flat)[:, None] + places
+    from_end = jnp.minimum(flat, positions) if form.feature.keep == "last" else flat
+    sources = (jnp.cumsum(flat) - from_end)[:, None] + places
     # The added -1 is what an empty position reads.
     padded = jnp.pad(ids.values, (0, 1), constant_values=-1)
     values = padded[jnp.where(places < flat[:, None], sources, len(ids.values))]

@@ -29,6 +29,7 @@ from oarlock.fitting.ingest._growth import NEW_ROW, WaitingValues, grow_schema, 
 from oarlock.fitting.ingest._holdout import Holdout, HoldoutKind, stratified_folds
 from oarlock.fitting.ingest._inference import ColumnDecision, describe_columns
 from oarlock.fitting.ingest._row_counts import RowCounts
+from oarlock.fitting.ingest._side_files import read_side_tables, update_side_tables
 from oarlock.fitting.ingest._timeline import Timeline
 
 __all__ = [
@@ -61,7 +62,9 @@ __all__ = [
     "measure_anomalies",
     "old_rows",
     "read_dataset",
+    "read_side_tables",
     "stratified_folds",
     "unknown_shares",
+    "update_side_tables",
     "warn_of_changed_columns",
 ]

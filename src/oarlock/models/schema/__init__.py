@@ -12,6 +12,7 @@ from oarlock.models.schema._coverage import Coverage
 from oarlock.models.schema._crosses import CountedCross, Cross, Factor, count_ids
 from oarlock.models.schema._declaration import Declaration
 from oarlock.models.schema._declared import DeclaredFeature
+from oarlock.models.schema._index import TextIndex
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
 from oarlock.models.schema._schema import (
     CATEGORICAL,
@@ -57,6 +58,7 @@ __all__ = [
     "PositionFeature",
     "Schema",
     "SideTable",
+    "TextIndex",
     "ValueAudit",
     "count_ids",
     "joined",

@@ -103,21 +103,21 @@ class ServedReadyModel(Servable):
 
     def _checked_cell(self, name: str, cell: Json) -> Json:
         if not isinstance(cell, list):
-            return _checked_value(name, cell)
+            return checked_value(name, cell)
         if name in self._takes_lists:
-            return [_checked_value(name, item) for item in cell]
+            return [checked_value(name, item) for item in cell]
         if len(cell) > 1:
             raise ValueError(
                 f"Column {name!r} takes one value in each row, but has a list of {len(cell):,}. "
                 "To score several values, send a row for each, or send columns."
             )
-        return _checked_value(name, cell[0]) if cell else None
+        return checked_value(name, cell[0]) if cell else None
 
     def _blank_row(self) -> dict[str, Column]:
         return {name: [None] for name in self.inputs}
 
 
-def _checked_value(name: str, value: Json) -> Json:
+def checked_value(name: str, value: Json) -> Json:
     value = decoded_bytes(name, value)
     if type(value) not in _PLAIN_TYPES:
         kind = "a list of lists" if isinstance(value, list) else "an object"

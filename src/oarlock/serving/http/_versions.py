@@ -9,11 +9,13 @@ from typing import NamedTuple
 from oarlock._base import notices, remote
 from oarlock._base.checks import describe_error
 from oarlock.models.ranking.model import ReadyModel
+from oarlock.models.retrieval.model import Recommender
 from oarlock.serving._custom import CustomModel
 from oarlock.serving._load import load
 from oarlock.serving._predictor import Predictor
 from oarlock.serving.http._custom_model import ServedCustomModel
 from oarlock.serving.http._ready_model import ServedReadyModel
+from oarlock.serving.http._recommender import ServedRecommender
 from oarlock.serving.http._servable import Servable
 from oarlock.storage.exports import DESCRIPTION
 
@@ -100,6 +102,8 @@ class Versions:
 def _as_servable(model: Predictor) -> Servable:
     if isinstance(model, ReadyModel):
         return ServedReadyModel(model)
+    if isinstance(model, Recommender):
+        return ServedRecommender(model)
     if isinstance(model, CustomModel):
         return ServedCustomModel(model)
     raise ValueError(f"The server has no routes for a {type(model).__name__}.")
