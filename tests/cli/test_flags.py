@@ -16,7 +16,9 @@ def test_no_flag_of_any_command_drops_one_of_two_values(oarlock):
     flags = list(single_valued([], typer.main.get_command(_app)))
     assert (["train"], "--weight") in flags and (["profile", "capture"], "--out") in flags
     for path, flag in flags:
-        error = oarlock(*path, flag, "1", f"{flag}=2", status=2).err
+        error = oarlock(
+            *path, flag, "1", f"{flag}=2" if flag.startswith("--") else f"{flag}2", status=2
+        ).err
         assert f"{flag} takes one value, but is given as '1' and as '2'" in error
 
 

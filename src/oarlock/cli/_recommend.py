@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from oarlock._base.checks import printable
-from oarlock._base.types import JsonObject
 from oarlock.cli._common import IncludeSeen, Run, note, open_model
 from oarlock.cli._flags import Command
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from oarlock._base.types import JsonObject
     from oarlock.fitting.recommending import Settings
 
 app = typer.Typer()
@@ -96,7 +96,7 @@ def train(
     print(f"Next, list each user's top ten:\n  {printable(shlex.join(command))}")
 
 
-def figure_lines(figures: JsonObject, k: int) -> list[str]:
+def figure_lines(figures: "JsonObject", k: int) -> list[str]:
     """Shows a recommender's figures beside those of the popular items."""
     return [f"{figures['users']:,} users"] + [
         f"{f'{title}@{k}':<13} {figures[name]:.4f}  (popular items: {figures['popular'][name]:.4f})"
