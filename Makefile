@@ -7,7 +7,7 @@ KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/ke
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality retraining tpu-compile \
+.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality whole-job retraining tpu-compile \
 	serving cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
@@ -93,6 +93,10 @@ quality: $(VENV)/.tools .venv-quality/.installed
 	.venv-quality/bin/python benchmarks/quality/tables.py "$(OARLOCK_TEST_DATA)" build/quality
 	.venv-quality/bin/python benchmarks/quality/peers.py build/quality 3
 	$(BIN)/python benchmarks/quality/ours.py build/quality 3
+
+whole-job: $(VENV)/.tools .venv-quality/.installed .venv-peer/.installed
+	mkdir -p build/whole-job
+	$(BIN)/python -m benchmarks.whole_job.run build/whole-job .venv-quality/bin/python .venv-peer/bin/python
 
 retraining: install flights.csv
 	$(PIP) --no-deps --upgrade --target build/movielens recbole==1.2.1

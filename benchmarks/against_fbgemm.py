@@ -33,7 +33,7 @@ def check(workload: Workload, ours: Remote, *peers: Remote) -> str:
     return f"updates agree within {check_same_update(workload, ours, *peers):.0e}"
 
 
-def compare(name: str, workload: Workload, python: str, rate: float) -> None:
+def compare(name: str, workload: Workload, python: str, rate: float, other: str | None) -> None:
     with contextlib.ExitStack() as stack:
         sides = {
             "Oarlock": stack.enter_context(Remote(sys.executable, "ours", "Oarlock", workload))
@@ -42,7 +42,10 @@ def compare(name: str, workload: Workload, python: str, rate: float) -> None:
             peer = Remote(python, "peer", "FBGEMM", workload, THP_MEM_ALLOC_ENABLE=huge)
             sides[side] = stack.enter_context(peer)
         agreement = check(workload, *sides.values())
-        if name.endswith(", Adagrad"):
+        if other:
+            side = Remote(sys.executable, "ours", "Oarlock", workload, PYTHONPATH=other)
+            sides["other checkout"] = stack.enter_context(side)
+        elif name.endswith(", Adagrad"):
             tenth = dataclasses.replace(workload, rows=workload.rows // 10)
             small = Remote(sys.executable, "ours", "Oarlock", tenth)
             sides["Oarlock with a tenth of the rows"] = stack.enter_context(small)
@@ -58,9 +61,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_python", help="a Python that has torch and fbgemm-gpu-cpu")
     parser.add_argument("words", nargs="*", help="only the cases whose name has one of these")
+    parser.add_argument("--other", help="the src folder of another checkout, to time as well")
     arguments = parser.parse_args()
     rate = bytes_per_s(len(os.sched_getaffinity(0)))
     print(f"A copy moves {rate / 1e9:.1f} GB/s.")
     for name, workload in CASES.items():
         if not arguments.words or any(word in name for word in arguments.words):
-            compare(name, workload, arguments.peer_python, rate)
+            compare(name, workload, arguments.peer_python, rate, arguments.other)
