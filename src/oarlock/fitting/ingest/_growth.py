@@ -36,6 +36,9 @@ WaitingValues: TypeAlias = list[list[tuple[str | None, int]]]
 #: Stands for the old row, or the old id, of a value that is new.
 NEW_ROW = -1
 
+#: A past count sums many days. It weighs this much against today's in the contest for rows, or an
+#: id that was common and is gone would keep a new one waiting for weeks.
+_WEIGHT_OF_PAST = 0.05
 _MAX_WAITING = 100_000
 _MAX_COMBINATIONS = 500_000
 
@@ -128,7 +131,7 @@ def _grow_vocabulary(
     training: TrainingColumns,
 ) -> CategoricalFeature:
     """Extends one feature, given the past count of each id, and brings `rare_counts` up to date."""
-    known_counts = (past_counts + tally.id_counts)[1:]
+    known_counts = (_WEIGHT_OF_PAST * past_counts + tally.id_counts)[1:]
     values = tally.unknown.values.to_pylist()
     counts = tally.unknown.counts
     if rare_counts:
