@@ -93,6 +93,7 @@ quality: $(VENV)/.tools .venv-quality/.installed
 	.venv-quality/bin/python benchmarks/quality/tables.py "$(OARLOCK_TEST_DATA)" build/quality
 	.venv-quality/bin/python benchmarks/quality/peers.py build/quality 3
 	$(BIN)/python benchmarks/quality/ours.py build/quality 3
+	$(BIN)/python benchmarks/quality/labels.py build/quality
 
 whole-job: $(VENV)/.tools .venv-quality/.installed .venv-peer/.installed
 	mkdir -p build/whole-job

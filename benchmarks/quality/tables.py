@@ -134,6 +134,12 @@ def main(data: Path, out: Path) -> None:
     stops = labelled("carData/MplsStops", "personSearch", "YES", drop="idNum vehicleSearch")
     write("stops-later", split_by_time(stops, "date"), "policePrecinct", is_dated=True)
 
+    # Only labels.py reads this one.
+    stars = from_r("dslabs/movielens").sample(40_000, random_state=0)
+    stars = stars.assign(liked=stars.rating >= 4, loved=stars.rating == 5).drop(columns="rating")
+    for part, table in zip(("train", "test"), split(stars), strict=True):
+        table.to_csv(out / f"two-labels.{part}.csv", index=False)
+
     log, logits = click_log(150_000)
     best = roc_auc_score(log.y[100_000:], logits[100_000:])
     ids = "user item advertiser topic site region device"
