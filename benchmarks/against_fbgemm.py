@@ -43,7 +43,7 @@ def compare(name: str, workload: Workload, python: str, rate: float, other: str 
             sides[side] = stack.enter_context(peer)
         agreement = check(workload, *sides.values())
         if other:
-            side = Remote(sys.executable, "ours", "Oarlock", workload, PYTHONPATH=other)
+            side = Remote(other, "ours", "Oarlock", workload)
             sides["other checkout"] = stack.enter_context(side)
         elif name.endswith(", Adagrad"):
             tenth = dataclasses.replace(workload, rows=workload.rows // 10)
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_python", help="a Python that has torch and fbgemm-gpu-cpu")
     parser.add_argument("words", nargs="*", help="only the cases whose name has one of these")
-    parser.add_argument("--other", help="the src folder of another checkout, to time as well")
+    parser.add_argument("--other", help="the Python of another checkout, to time as well")
     arguments = parser.parse_args()
     rate = bytes_per_s(len(os.sched_getaffinity(0)))
     print(f"A copy moves {rate / 1e9:.1f} GB/s.")

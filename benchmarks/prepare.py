@@ -83,19 +83,22 @@ class WithoutCompiler(Prepare):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the cases whose name has one of these")
-    parser.add_argument("--other", help="the src folder of another checkout")
+    parser.add_argument("--other", help="the Python of another checkout")
     arguments = parser.parse_args()
-    plans = {"Oarlock": ("Prepare", {}), "with NumPy": ("WithoutCompiler", {})}
+    plans = {
+        "Oarlock": (sys.executable, "Prepare"),
+        "with NumPy": (sys.executable, "WithoutCompiler"),
+    }
     if arguments.other:
-        plans["other checkout"] = ("Prepare", {"PYTHONPATH": arguments.other})
+        plans["other checkout"] = (arguments.other, "Prepare")
     for name, case in CASES.items():
         if arguments.words and not any(word in name for word in arguments.words):
             continue
         fields = dataclasses.astuple(case)
         with contextlib.ExitStack() as stack:
             sides = {
-                side: stack.enter_context(Remote(sys.executable, "prepare", kind, fields, **env))
-                for side, (kind, env) in plans.items()
+                side: stack.enter_context(Remote(python, "prepare", kind, fields))
+                for side, (python, kind) in plans.items()
             }
             ms = median_ms(sides, rounds=5)
         times = [

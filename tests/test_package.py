@@ -34,13 +34,14 @@ print(len(jax.devices("cpu")), "duckdb" in sys.modules)
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
 def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "jax.config" in code:
+    # These set JAX up, define tests, or read the project's own files.
+    if re.search("jax.config|pytest|tests/", code):
         assert run_python(f"{code}\nprint('done')").endswith("done")
         return
     # The others share this process's imports and programs. The tracer reads their source.
     (tmp_path / "example.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
         runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
 

@@ -1,9 +1,9 @@
 """From a click log to a trained model, and then to predictions, beside the peers.
 
-python -m benchmarks.whole_job.run FOLDER QUALITY_PYTHON TORCH_PYTHON [OTHER_SRC]
+python -m benchmarks.whole_job.run FOLDER QUALITY_PYTHON TORCH_PYTHON [OTHER_PYTHON]
 
 It keeps the log that it writes in FOLDER. The two Pythons are those that `make quality` and
-`make benchmark` install, and OTHER_SRC is the built src folder of another checkout. Every command
+`make benchmark` install, and OTHER_PYTHON is that of another checkout. Every command
 runs alone, and starts without compiled programs.
 """
 
@@ -29,14 +29,12 @@ def timed(*command: object, **environment: str) -> tuple[float, str]:
     return round(time.perf_counter() - start, 1), output.decode()
 
 
-def oarlock(folder: Path, *flags: str, with_predict: bool, **environment: str) -> dict:
+def oarlock(folder: Path, *flags: str, with_predict: bool, python: str = sys.executable) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
 
         def command(*arguments: object) -> tuple[float, str]:
-            return timed(
-                sys.executable, "-m", "oarlock", *arguments, XDG_CACHE_HOME=scratch, **environment
-            )
+            return timed(python, "-m", "oarlock", *arguments, XDG_CACHE_HOME=scratch)
 
         seconds, _ = command("train", folder / "train.tsv", "--label=c0", "--out", run, *flags)
         _, printed = command("evaluate", run, folder / "test.tsv", "--json")
@@ -68,7 +66,7 @@ def main(folder: Path, quality_python: str, torch_python: str, other: str | None
     for peer in "vowpal_wabbit", "lightgbm":
         show(peer, json.loads(timed(quality_python, HERE / "peers.py", peer, folder)[1]))
     if other:
-        show("The other checkout", oarlock(folder, with_predict=True, PYTHONPATH=other))
+        show("The other checkout", oarlock(folder, with_predict=True, python=other))
 
 
 if __name__ == "__main__":

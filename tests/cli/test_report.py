@@ -50,7 +50,7 @@ def hostile(tmp_path_factory):
         "gaps": pa.array(rng.random(400), mask=np.arange(400) < 100),
     }
     parquet.write_table(pa.table(columns), folder / "t.parquet")
-    (folder / "c.toml").write_text("members = 1\ncrosses = false\nbatch_size = 50")
+    (folder / "c.toml").write_text("members = 1\ncrosses = false\nbatch_size = 50\nseed = 1")
     measure, backend = Reporter.measure, jax._src.compiler
 
     def counted(*arguments):
