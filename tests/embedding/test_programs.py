@@ -75,7 +75,7 @@ def temporary_share(embedding, step, raw=RAW):
 @pytest.mark.parametrize(
     "step", [usual, returning_vectors, returning_other_rows, skipping_bad_steps, scanning]
 )
-@pytest.mark.parametrize("name", ["sgd", "adagrad-l2"])
+@pytest.mark.parametrize("name", [pytest.param("sgd", marks=pytest.mark.wide), "adagrad-l2"])
 def test_a_step_copies_no_table(kernels, name, step):
     assert temporary_share(embedding_for(OPTIMIZERS[name], kernels), step) < 0.02
 

@@ -76,7 +76,7 @@ def test_one_axis_of_a_larger_mesh(mesh_of, axis, kind):
     assert_trains_like_one_device(features, random_batches(features), mesh=mesh, axis=axis)
 
 
-@pytest.mark.parametrize("shape", [(8,), (2, 4)])
+@pytest.mark.parametrize("shape", [wide((8,)), (2, 4)])
 def test_no_id_is_dropped_when_all_have_one_owner(mesh_of, kernels, shape):
     feature = ol.Feature(ol.Table("t", 8000, 3, ol.optim.Adagrad(0.5), sharding="rows"))
     rng = np.random.default_rng(0)

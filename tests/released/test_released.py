@@ -59,7 +59,7 @@ def test_a_run_that_was_stopped_halfway_ends_as_it_would_have(oarlock, name, arg
     assert_predicts_as_recorded(oarlock, name, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("name", ["deepfm", "dcnv2"])
+@pytest.mark.parametrize("name", ["deepfm", pytest.param("dcnv2", marks=pytest.mark.wide)])
 def test_a_run_is_a_start_for_a_retrain_that_keeps_what_it_knew(oarlock, name):
     result = json.loads(
         oarlock("train", "today.parquet", "--init-from", name, "--out=new", "--json").out

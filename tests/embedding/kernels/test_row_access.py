@@ -32,7 +32,7 @@ def features_for(dim, name, **options):
     ("dim", "name", "precision", "packed_shape"),
     [
         (57, "adagrad-l2", "float32", (70, 128)),
-        (64, "adam-non-lazy", "float32", (70, 128)),
+        pytest.param(64, "adam-non-lazy", "float32", (70, 128), marks=pytest.mark.wide),
         (64, "sgd", "bfloat16", (70, 128)),
         (129, "rowwise-l2", "float32", (140, 256)),
     ],
