@@ -136,6 +136,10 @@ class Cells:
         is_found = pc.match_substring_regex(self.array, pattern).fill_null(False)
         return is_found.to_numpy(zero_copy_only=False)
 
+    def filled_rows(self) -> Mask:
+        """Returns whether each row has a value."""
+        return self.is_present[self.codes]
+
     def count(self, is_chosen: Mask) -> int:
         """Returns how many rows have one of the chosen values."""
         return int(self.counts[is_chosen].sum())

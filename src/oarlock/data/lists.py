@@ -19,7 +19,7 @@ def items_of(cells: Cells, as_written: bool = False) -> ListItems:
         return unescaped(cells).items
     items, lengths = canonical_items(cells)
     items = unescaped(items)
-    is_kept = items.is_present[items.codes]
+    is_kept = items.filled_rows()
     if is_kept.all():
         return ListItems(items, lengths)
     kept_lengths = np.bincount(owners(lengths)[is_kept], minlength=len(lengths))

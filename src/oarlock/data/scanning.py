@@ -164,7 +164,7 @@ def read_labelled_chunks(
             is_weightless = (chunk[weight].numbers == 0)[chunk[weight].codes]
         has_zero_weights |= bool(is_weightless.any())
 
-        has_label = np.any([_is_filled(chunk[label]) for label in labels], axis=0)
+        has_label = np.any([chunk[label].filled_rows() for label in labels], axis=0)
         is_unlabelled = ~has_label & ~is_weightless
         is_used = has_label & ~is_weightless
         if is_unlabelled.any():
@@ -224,10 +224,6 @@ def _spell(stretch: Stretch, columns: Sequence[str], notations: Notations) -> Ch
 
     names = stretch.table.column_names
     return dict(zip(names, in_parallel(spell, names), strict=True))
-
-
-def _is_filled(cells: Cells) -> Mask:
-    return cells.is_present[cells.codes]
 
 
 def _check_rows_are_empty(

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock._base import notices
-from oarlock._base.arithmetic import ceil_div
-from oarlock.data.cells import Chunk, Floats, Mask
+from oarlock.data.cells import Chunk, Floats, Mask, evenly_spaced
 from oarlock.fitting import ingest
 from oarlock.fitting._evidence import Evidence
 from oarlock.fitting._label_checks import find_label_problem
@@ -88,10 +87,7 @@ class Parent:
         return problem is not None
 
     def _find_label_problem(self, sample: ingest.Sample, config: Config) -> str | None:
-        rows = len(sample.folds)
-        cells, folds, weights = sample.where(
-            np.arange(rows) % ceil_div(rows, _MAX_CHECKED_ROWS) == 0
-        )
+        cells, folds, weights = sample.where(evenly_spaced(len(sample.folds), _MAX_CHECKED_ROWS))
         head = self.model.schema.head
         # No member of the parent has seen any of these rows, so all of them score each one.
         outputs = self.score(cells, np.full_like(folds, VALIDATE_ONLY), config).outputs

@@ -154,7 +154,7 @@ class Ranker:
         seed = self.settings.seed, epoch
 
         def finish(records: Records, position: int) -> Batch:
-            encoded = unpack(records)
+            encoded = _unpack(records)
             self._augment(encoded, seed, position)
             return convert(encoded)
 
@@ -166,7 +166,7 @@ class Ranker:
 
     def as_batch(self, records: Records) -> Batch:
         """Turns stored rows into a batch for the trainer, as they are."""
-        return self._with_ids(unpack(records))
+        return self._with_ids(_unpack(records))
 
     def _with_ids(self, encoded: Encoded) -> Batch:
         looked_up = CATEGORICAL, CROSSES, ITEM_WEIGHTS
@@ -311,7 +311,7 @@ def dense_step(
     return step, params, jax.eval_shape(optimizer.init, params), vectors, batch
 
 
-def unpack(records: Records) -> Encoded:
+def _unpack(records: Records) -> Encoded:
     """Returns a copy of each field of some stored rows."""
     return {name: np.array(records[name], order="C") for name in records.dtype.names or ()}
 

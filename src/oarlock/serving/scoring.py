@@ -76,7 +76,7 @@ def evaluate(
             if group_by:
                 cells = chunk[group_by]
                 groups = fingerprints(cells.array.fill_null(""))[cells.codes]
-                grouped_weights = np.where(cells.is_present[cells.codes], weights, 0)
+                grouped_weights = np.where(cells.filled_rows(), weights, 0)
                 group_auc.add(labels > 0, outputs[:, 0], grouped_weights, groups)
 
     figures = {"rows": rows, **evaluator.result()}

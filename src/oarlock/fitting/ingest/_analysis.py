@@ -171,8 +171,8 @@ def apply_analysis(schema: Schema, sample: Chunk, analysis: Analysis) -> Schema:
     if analysis.crosses:
         values = schema.encode_features(sample)
         levels = schema.discretize(values.ids, values.positions)
-        cross_stds = analysis.prior_stds[len(levels) :]
-        for factors, prior_std in zip(analysis.crosses, cross_stds, strict=False):
+        cross_stds = analysis.prior_stds[len(levels) :][: len(analysis.crosses)]
+        for factors, prior_std in zip(analysis.crosses, cross_stds, strict=True):
             crosses.append(Cross.fit([Factor(*factor) for factor in factors], levels, prior_std))
         for factors in analysis.counted_crosses:
             crosses.append(CountedCross.fit([Factor(*factor) for factor in factors], levels))

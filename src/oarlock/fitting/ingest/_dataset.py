@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock._base import notices
-from oarlock.data.cells import Cells, Chunk, Floats, Mask, count_rows, select_rows
+from oarlock.data.cells import Cells, Chunk, Floats, Integers, Mask, count_rows, select_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.database import out_of_core
 from oarlock.data.notations import UNDECIDED, Notation, Notations
@@ -49,9 +49,8 @@ class Sample(NamedTuple):
     folds: Folds
     weights: Floats
 
-    def where(self, is_chosen: Mask) -> "Sample":
-        cells = select_rows(self.cells, is_chosen)
-        return Sample(cells, self.folds[is_chosen], self.weights[is_chosen])
+    def where(self, rows: Mask | Integers) -> "Sample":
+        return Sample(select_rows(self.cells, rows), self.folds[rows], self.weights[rows])
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ class Dataset:
         def read(label: str) -> Iterator[tuple[Cells, Floats]]:
             for chunk in self.chunks([], self.holdout.folds == TRAIN_ONLY):
                 cells = chunk.cells[label]
-                has_label = cells.is_present[cells.codes]
+                has_label = cells.filled_rows()
                 yield cells[has_label], chunk.weights[has_label]
 
         for label in self.head.columns:
@@ -278,7 +277,7 @@ def _check_matches(store: ColumnStore, joins: Sequence[Join]) -> None:
 def _fit_head(store: ColumnStore, config: Config, label: str, is_text: bool) -> StoredHead:
     def read() -> Iterator[Cells]:
         # Only one of several labels may be missing.
-        return (cells[cells.is_present[cells.codes]].compacted() for cells in store.column(label))
+        return (cells[cells.filled_rows()].compacted() for cells in store.column(label))
 
     if not any(map(len, read())):
         raise ValueError(f"The label {label!r} is missing in every row.")

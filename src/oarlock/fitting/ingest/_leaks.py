@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock._base.arithmetic import ceil_div
-from oarlock.data.cells import Floats, Integers, Mask
+from oarlock.data.cells import Floats, Integers, Mask, evenly_spaced
 from oarlock.fitting.ingest._effects import dense_ids
 from oarlock.models.schema import Schema
 
@@ -40,7 +39,7 @@ def find_leaks(
     def explained_share(number: int, target: Floats | Mask) -> float:
         if levels[number].ndim == 1:
             return _explained_by_ids(levels[number], target)
-        thinned = slice(None, None, ceil_div(rows, _MAX_LISTS))
+        thinned = evenly_spaced(rows, _MAX_LISTS)
         is_item = item_weights[number - schema.num_single][thinned] != 0
         return _explained_by_items(levels[number][thinned], is_item, target[thinned])
 

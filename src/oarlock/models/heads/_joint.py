@@ -56,13 +56,14 @@ class JointHead(ModelHead):
         return ", and ".join(head.describe(own) for head, own in parts)
 
     def tasks(self, outputs: Floats, labels: Floats, weights: Floats) -> Iterator[TaskRows]:
-        for number, (head, own) in enumerate(zip(self.heads, self._split(outputs), strict=True)):
+        for number, (head, own) in enumerate(self.outputs_by_head(outputs)):
             rows = ~np.isnan(labels[:, number]) & (weights > 0)
             if rows.any():
                 yield TaskRows(head, own[rows], labels[rows, number], weights[rows])
 
-    def outputs_by_head(self, outputs: Floats) -> list[tuple[Head, Floats]]:
-        return list(zip(self.heads, self._split(outputs), strict=True))
+    def outputs_by_head(self, outputs: _Array) -> list[tuple[Head, _Array]]:
+        parts = _cut(outputs, [head.num_outputs for head in self.heads])
+        return list(zip(self.heads, parts, strict=True))
 
     # Training
 
@@ -70,7 +71,7 @@ class JointHead(ModelHead):
         columns = []
         for head in self.heads:
             cells = chunk[head.column]
-            has_label = cells.is_present[cells.codes]
+            has_label = cells.filled_rows()
             columns.append(np.full(len(cells), np.nan, np.float32))
             columns[-1][has_label] = head.encode(cells[has_label].compacted())
         return np.column_stack(columns)
@@ -80,7 +81,7 @@ class JointHead(ModelHead):
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         total = jnp.zeros(outputs.shape[:-1], outputs.dtype)
-        for number, (head, own) in enumerate(zip(self.heads, self._split(outputs), strict=True)):
+        for number, (head, own) in enumerate(self.outputs_by_head(outputs)):
             is_missing = jnp.isnan(labels[..., number])
             # A NaN would reach the gradient even through the branch that is not taken.
             losses = head.loss(own, jnp.where(is_missing, 0, labels[..., number]))
@@ -88,7 +89,7 @@ class JointHead(ModelHead):
         return total
 
     def loss_curvature(self, outputs: jax.Array) -> jax.Array:
-        parts = zip(self.heads, self._split(outputs), strict=True)
+        parts = self.outputs_by_head(outputs)
         return jnp.concatenate([head.loss_curvature(own) for head, own in parts], axis=-1)
 
     def initial_bias(self, constant: Sequence[float], num_rows: int) -> Floats:
@@ -164,9 +165,6 @@ class JointHead(ModelHead):
             for label, own in figures.items()
             for metric, value in own.items()
         }
-
-    def _split(self, outputs: _Array) -> list[_Array]:
-        return _cut(outputs, [head.num_outputs for head in self.heads])
 
     def _constants(self, constant: Sequence[float]) -> list[list[float]]:
         sizes = [len(head.best_constant(_no_sums(head))) for head in self.heads]

@@ -73,7 +73,7 @@ class Vocabulary:
 
     def extended(self, cells: Cells) -> "Vocabulary":
         """Adds the values that are new, in the order in which the rows have them."""
-        is_new = (self.find(cells) == UNKNOWN) & cells.is_present[cells.codes]
+        is_new = (self.find(cells) == UNKNOWN) & cells.filled_rows()
         codes, firsts = np.unique(cells.codes[is_new], return_index=True)
         added = cells.array.take(codes[np.argsort(firsts)]).unique().cast(TEXT)
         return Vocabulary(pa.concat_arrays([self.text, added]), self.is_text)
@@ -107,7 +107,7 @@ def read_columns(sources: Sequence[Source], names: Sequence[str]) -> list[Cells]
     columns = [_joined([chunk[name] for chunk in chunks]) for name in names]
     is_complete = np.ones(len(columns[0]), bool)
     for name, cells in zip(names, columns, strict=True):
-        is_present = cells.is_present[cells.codes]
+        is_present = cells.filled_rows()
         if not is_present.all():
             notices.inform(f"Skipped {np.count_nonzero(~is_present):,} rows that have no {name!r}.")
         is_complete &= is_present

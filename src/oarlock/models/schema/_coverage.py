@@ -95,4 +95,4 @@ def _find_missing(cells: Cells) -> Mask | None:
         if all(cells.values):
             return None
         return np.array([value is None for value in cells.values])[cells.codes]
-    return ~cells.is_present[cells.codes]
+    return ~cells.filled_rows()
