@@ -64,6 +64,20 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
     assert launch(code, "--devices=2", cwd=tmp_path) == ("done\ndone\n", "")
 
 
+def test_the_lines_of_two_processes_are_not_spliced(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    code = """
+    import sys
+    from oarlock.runtime import messages
+
+    for stream in sys.stdout, sys.stderr:
+        print("one", end=" ", file=stream)
+        messages.gather(None)
+        print("line", file=stream)
+    """
+    assert launch(code, cwd=tmp_path) == ("one line\n" * 2, "one line\n" * 2)
+
+
 def test_one_processs_error_surfaces_once_and_is_not_retried(tmp_path):
     code = """
     import jax, oarlock as ol

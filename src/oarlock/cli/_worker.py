@@ -1,5 +1,6 @@
 """What the supervisor starts: joins the job, then runs a script or one of our commands."""
 
+import io
 import json
 import runpy
 import sys
@@ -18,6 +19,7 @@ from oarlock.runtime.supervisor import WorkerSettings
 def main(settings: WorkerSettings, arguments: list[str]) -> None:
     """Run to the end, or report a failure to the supervisor, which then ends every process."""
     heartbeat.attach(settings["heartbeat"])
+    _write_whole_lines()
     try:
         with as_user_error():
             _join(settings)
@@ -41,6 +43,17 @@ def main(settings: WorkerSettings, arguments: list[str]) -> None:
         )
         text = f"Process {_rank(settings)} failed:\n{traceback.format_exc()}"
         heartbeat.fail(text, 1, is_consequence=could_be_a_peers)
+
+
+def _write_whole_lines() -> None:
+    """Make each printed line one write, so that the lines of two processes are never spliced.
+
+    With `PYTHONUNBUFFERED`, `print` writes its text and its line end apart. Without it, output
+    to a pipe is cut wherever a buffer fills, and what is buffered is lost when a worker is killed.
+    """
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def _join(settings: WorkerSettings) -> None:
