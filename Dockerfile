@@ -1,4 +1,4 @@
-# An image for `oarlock serve` on a CPU. docs/server.md says how to run it.
+# An image for `oarlock serve` on a CPU. docs/guides/server.md says how to run it.
 FROM python:3.11-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 COPY . /source

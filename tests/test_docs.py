@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def prose(page):
@@ -48,7 +48,7 @@ def exists(name, keywords):
 
 
 def test_names_and_keywords_on_the_capabilities_page_exist():
-    page = prose(ROOT / "docs/capabilities.md")
+    page = prose(ROOT / "docs/reference/capabilities.md")
     uses = re.findall(r"\b(?:ol|oarlock)((?:\.\w+)+)(\([^)]*\))?", page)
     assert uses
     assert [

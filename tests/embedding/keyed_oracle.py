@@ -1,4 +1,4 @@
-"""A keyed table as Python dictionaries, written from the rules in docs/keys.md."""
+"""A keyed table as Python dictionaries, written from the rules in docs/guides/keys.md."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field

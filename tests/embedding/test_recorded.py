@@ -16,7 +16,7 @@ CASES = {case["name"]: case for case in RECORD["cases"]}
 TABLES = {name: np.float32(values) for name, values in RECORD["tables"].items()}
 
 # Where TensorFlow's sparse input departs from its ragged input, we give the ragged result.
-# docs/tensorflow.md lists these.
+# docs/reference/tensorflow.md lists these.
 REPLACED = {
     **{f"{c}/sparse/negative_weights": f"{c}/ragged/negative_weights" for c in ("mean", "sqrtn")},
     **{f"{c}/sparse/negative_ids": "refused/ragged/negative_id" for c in ("sum", "mean", "sqrtn")},

@@ -1,4 +1,4 @@
-"""The default settings, which follow from the number of rows. docs/models.md lists them."""
+"""The default settings, which follow from the number of rows. docs/guides/models.md lists them."""
 
 from oarlock._base.arithmetic import ceil_div
 from oarlock._base.checks import suggest

@@ -238,7 +238,7 @@ def fit(
             `init_from`.
         user: For a recommender, which has no label, the column of who has had an item.
         item: Its column of the items.
-        time: Its column of when, if the events have an order. docs/recommending.md has the rest.
+        time: Its column of when, if the events have an order. See docs/guides/recommending.md.
         join: A side table, such as one of users, or a list of them, in any of the same forms. Each
             is joined on the one column that it shares with `data`, and is stored with the model.
         validation: Rows to validate on, in any of the same forms. Without them, the latest rows of
@@ -247,7 +247,7 @@ def fit(
         config: A TOML file of settings.
         ignore: Columns to leave out.
         **settings: Any of the config file's keys, such as `model="dcnv2"` or `weight="cost"`. They
-            override the file's. docs/models.md lists them.
+            override the file's. docs/guides/models.md lists them.
 
     Returns:
         The kept `Model`, or a `Recommender`.

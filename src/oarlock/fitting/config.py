@@ -47,7 +47,7 @@ class Hyperparameters:
 
 
 class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow_inf_nan=False):
-    """All settings. docs/models.md says what each one means, and what its default is."""
+    """All settings. docs/guides/models.md says what each one means, and what its default is."""
 
     format_version: int = FORMAT_VERSION
     label: str | list[str] | None = None

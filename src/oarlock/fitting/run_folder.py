@@ -1,7 +1,7 @@
 """The folder of a run: what `oarlock train` adds to a trainer's folder, and where its model is.
 
-docs/command.md lists the files. A run may hold two more folders of the same kind, each with a
-model: `FINAL` and `PREVIOUS`. Its outcome says which of the three it stands for.
+docs/guides/training.md lists the files. A run may hold two more folders of the same kind, each with
+a model: `FINAL` and `PREVIOUS`. Its outcome says which of the three it stands for.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """The devices that Oarlock knows by name, with fixed figures for each.
 
 To add one, give it an entry in `CATALOGUE`, a pattern in `_REPORTED_NAMES`, and a row in the table
-of docs/planner.md.
+of docs/guides/planner.md.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The folder of a recommender's run. docs/recommending.md lists its files."""
+"""The folder of a recommender's run. docs/guides/recommending.md lists its files."""
 
 import dataclasses
 import hashlib

@@ -16,7 +16,7 @@ from oarlock.models.retrieval.network import HEADS, Family, Network
 
 
 class Settings(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
-    """All settings. docs/recommending.md says what each one means."""
+    """All settings. docs/guides/recommending.md says what each one means."""
 
     user: str | None = None
     item: str | None = None

@@ -1,6 +1,6 @@
 """An export's folder: a description, the weights, and the dense part as StableHLO.
 
-docs/serving.md describes the format.
+docs/guides/exports.md describes the format.
 """
 
 from oarlock.storage.exports._files import DESCRIPTION
