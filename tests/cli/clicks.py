@@ -12,7 +12,7 @@ def dated_clicks(rows, days, users=range(400), items=range(100), seed=0):
     user, item = rng.choice(users, rows), rng.choice(items, rows)
     columns = {
         "clicked": USER_PULLS[user] + ITEM_PULLS[item] > rng.logistic(size=rows),
-        "day": np.datetime64("2024-01-01") + rng.choice(days, rows),
+        "day": np.datetime64("2024-01-01") + rng.choice(days, rows).astype("m8[D]"),
         "user": [f"u{n}" for n in user],
         "item": [f"i{n}" for n in item],
     }

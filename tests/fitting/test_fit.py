@@ -69,7 +69,7 @@ def test_downsampled_negatives_from_arrow_by_fm():
 def test_weights_lists_and_dates_by_a_linear_model():
     rng = np.random.default_rng(0)
     tags = [rng.choice(list("abcdef"), 2, replace=False).tolist() for _ in range(6000)]
-    days = np.datetime64("2024-01-01") + rng.integers(0, 2000, 6000)
+    days = np.datetime64("2024-01-01") + rng.integers(0, 2000, 6000).astype("m8[D]")
     y = np.array(["a" in row for row in tags]) | ~np.is_busday(days)
     # Half of the rows say the opposite, and weigh next to nothing.
     is_false = rng.random(6000) < 0.5

@@ -34,7 +34,7 @@ def crossed_table(rows=6000):
         "ad": [f"a{n}" for n in ad],
         "price": rng.random(rows).round(3),
         "user": [f"u{n}" for n in rng.integers(0, 300, rows)],
-        "day": np.datetime64("2024-01-01") + rng.integers(0, 20, rows),
+        "day": np.datetime64("2024-01-01") + rng.integers(0, 20, rows).astype("m8[D]"),
         "y": (logits > rng.logistic(size=rows)) * 1,
     }
 
@@ -96,9 +96,13 @@ def test_a_cross_that_holds_for_one_day_only_is_not_taken():
     [
         ("timestamp", 891_424_800 + 60 * np.arange(2000), True),
         ("eventTime", 1_700_000_000_000 + 60_000 * np.arange(2000), True),
-        ("dt", 20240101 + np.arange(2000) % 20, True),
-        ("seen", np.datetime64("2024-01-01") + np.arange(2000) % 20, True),
-        ("signup_date", np.datetime64("2024-01-01") + np.arange(2000) % 20, False),
+        ("dt", 20240101 + (np.arange(2000) % 20).astype("m8[D]"), True),
+        ("seen", np.datetime64("2024-01-01") + (np.arange(2000) % 20).astype("m8[D]"), True),
+        (
+            "signup_date",
+            np.datetime64("2024-01-01") + (np.arange(2000) % 20).astype("m8[D]"),
+            False,
+        ),
         ("hour", np.arange(2000) % 24, False),
         ("account", 891_424_800 + np.arange(2000) % 50, False),
     ],

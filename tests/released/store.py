@@ -58,7 +58,8 @@ def visits(rows, seed):
         "town": [towns[number].encode() for number in town],
         "price": price,
         "widened": np.float32(rng.integers(1, 9, rows) / 10).astype(float),
-        "when": np.datetime64("2024-01-01", "s") + rng.integers(0, 20 * 86400, rows),
+        "when": np.datetime64("2024-01-01", "s")
+        + rng.integers(0, 20 * 86400, rows).astype("m8[s]"),
         "member": rng.random(rows) < 0.3,
         "tags": tags,
         "seen": [[f"i{i}" for i in rng.integers(0, 30, rng.integers(1, 70))] for _ in range(rows)],
