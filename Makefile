@@ -2,12 +2,13 @@ PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet -c constraints.txt
+PINS ?= -c constraints.txt
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet $(PINS)
 KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/kernels/*/*.,h cc cu cuh cmake options))
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test test-all pytest lint format sanitize installs benchmark quality whole-job retraining tpu-compile \
+.PHONY: install demo test test-all test-newest pytest lint format sanitize installs benchmark quality whole-job retraining tpu-compile \
 	serving cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
@@ -58,6 +59,10 @@ pytest: install $(VENV)/.tools
 
 test-all: lint
 	$(PYTEST) --wide
+
+# The tests on the newest release of every dependency. PYTHON= names the newest Python.
+test-newest:
+	$(MAKE) pytest VENV=.venv-newest PINS=
 
 # Builds a second copy of the package, since Python must load the sanitizers' runtime first.
 SANITIZED := build/sanitized

@@ -6,10 +6,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from oarlock._base.types import HostArray
 from oarlock.data.in_memory import ColumnLike, TableLike, column_keys
@@ -17,6 +13,17 @@ from oarlock.data.spelling import folded_name
 from oarlock.fitting.api import Model, fit
 from oarlock.fitting.config import Split, Use
 from oarlock.models.ranking.families import FamilyName
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "oarlock.Classifier and oarlock.Regressor need scikit-learn 1.6 or later. "
+        'To install it, run: pip install "scikit-learn>=1.6"'
+    ) from error
 
 
 # scikit-learn reads the parameters from the signature of `__init__`, which the dataclass writes.
