@@ -21,8 +21,8 @@ import oarlock as ol
 
 WORKLOAD = dataclasses.replace(WORKLOADS["one-hot"], rows=310_000)
 TOUCHED = 0.02
-#: The first and the last of so many saves are whole.
-SAVES = 21
+#: The first two of so many saves are whole. The others each add a patch to one of two chains.
+SAVES = 22
 #: Each round has this many steps before its save, as many from the save on, and as many after.
 STEPS = 60
 PEERS = {"Orbax": {}, "Orbax, uncompressed": {"use_compression": False}}
@@ -61,7 +61,7 @@ class Watch(ol.training.Hook):
         self.seconds, self.memory, self.written = (defaultdict(list) for _ in range(3))
 
     def after_save(self, step, path):
-        self.kind = "Oarlock, whole" if step // (3 * STEPS) in (1, SAVES) else "Oarlock, changes"
+        self.kind = "Oarlock, whole" if step // (3 * STEPS) in (1, 2) else "Oarlock, changes"
         sizes = [file.stat() for file in files_in(path)]
         self.written[self.kind].append(sum(x.st_size for x in sizes if x.st_nlink == 1))
         self.saved.set()
@@ -121,7 +121,7 @@ if __name__ == "__main__":
         trainer.train(batches(), max_steps=(3 * SAVES + 2) * STEPS, hooks=[watch])
         # The call has ended with a save of its own.
         watch.written["Oarlock, changes"].pop()
-        saves = [SAVES, SAVES - 1] * 3
+        saves = [1, SAVES] * 3
         restores = [restore_seconds(trainer, Path(name), 3 * STEPS * save) for save in saves]
     print(f"The state has {size / 1e9:.2f} GB.")
     for name, seconds in watch.seconds.items():
@@ -133,4 +133,5 @@ if __name__ == "__main__":
             f"{max(watch.memory[name]) / size:.2f}x"
         )
     whole, patched = np.median(np.reshape(restores, (-1, 2)), axis=0)
-    print(f"A restore takes {whole:.1f} s if whole, and {patched:.1f} s after {SAVES - 2} patches.")
+    patches = (SAVES - 1) // 2
+    print(f"A restore takes {whole:.1f} s if whole, and {patched:.1f} s after {patches} patches.")

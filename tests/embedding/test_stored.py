@@ -24,9 +24,9 @@ def test_a_job_that_fits_but_not_beside_a_save_is_refused(backend, monkeypatch, 
     replicated = NamedSharding(embedding.mesh, jax.P())
     # Every device reserves a whole table's room, and only replicas share their copy.
     held, copied = {"replicated": (2, 1), "table": (2, 2)}.get(sharding, (1, 1))
-    # A save copies 128 MiB or an eighth of that, and has a digest of each row of both arrays.
+    # A save copies 128 MiB or an eighth of that, and has 65 bits for each row of both arrays.
     rows = 10**6 * (2 if sharding in ("table", "columns") else 1)
-    extra = max(2**27, (copied * TABLE_BYTES + DENSE_BYTES) // 8) + 16 * rows + 8
+    extra = max(2**27, (copied * TABLE_BYTES + DENSE_BYTES) // 8) + 2 * 65 * rows // 8 + 9
     needed = held * TABLE_BYTES + DENSE_BYTES + extra
 
     monkeypatch.setattr(host, "memory_bytes", lambda with_swap: needed)

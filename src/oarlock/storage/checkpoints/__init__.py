@@ -2,7 +2,7 @@
 
 A checkpoint is a folder of *pieces*, each a strided part of one named array, and a manifest that
 lists them with their checksums. A piece of which few rows have changed is the files that it had in
-the checkpoint before, as hard links, and a *patch* with those rows. docs/guides/checkpoints.md
+an earlier checkpoint, as hard links, and a *patch* with those rows. docs/guides/checkpoints.md
 describes the format.
 """
 

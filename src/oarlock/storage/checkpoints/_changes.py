@@ -2,17 +2,22 @@
 
 This costs a pass over the state at each save, and nothing in a step. It looks at stored bits, so it
 holds for any array and any optimizer, and decay that is pending is no change.
+
+A save takes files over from the checkpoint before the last, so the checkpoints form two alternating
+*chains*. Neighbours then share no file, and one damaged file cannot spoil both of the latest two.
 """
 
 import concurrent.futures
 import functools
 import math
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock._base import remote
+from oarlock._base.arithmetic import ceil_div
 from oarlock._base.types import HostArray
 from oarlock.runtime import heartbeat
 from oarlock.storage.checkpoints._disk import as_bytes
@@ -27,12 +32,13 @@ from oarlock.storage.checkpoints._format import (
 )
 from oarlock.storage.regions import Index
 
-#: Of so many checkpoints in a row, at least one takes no file over from the one before.
+#: A chain has at most this many checkpoints. The next one is written whole and starts a new chain.
 WHOLE_EVERY = 20
 #: A piece is written whole if its patches would together have more than this share of its rows.
 _MOST_PATCHED = 0.5
-#: A piece is always written whole if it is smaller than the one, or a row is larger than the other.
+#: A piece that is smaller than this is always written whole.
 _SMALL_PIECE_BYTES = 2**14
+#: So is a piece whose rows are larger than this.
 _LARGE_ROW_BYTES = 2**16
 _DIGEST_BYTES = 8
 
@@ -40,62 +46,105 @@ _Key = tuple[str, Index]
 
 
 def digest_bytes(shape: tuple[int, ...], itemsize: int) -> int:
-    """The most memory that the digests of an array take."""
-    return math.prod(shape[:1]) * min(_DIGEST_BYTES, math.prod(shape[1:]) * itemsize)
+    """The most memory that tracking an array takes: a digest and one bit for each row."""
+    rows = math.prod(shape[:1])
+    return rows * min(_DIGEST_BYTES, math.prod(shape[1:]) * itemsize) + ceil_div(rows, 8)
+
+
+class _Saved(NamedTuple):
+    """A checkpoint that a save can build on."""
+
+    path: remote.Location
+    depth: int
+    entries: dict[_Key, PieceEntry]
 
 
 class Changes:
-    """Knows what this process's pieces were at one checkpoint, which a save can then build on.
+    """Knows what this process's pieces were at the latest checkpoints, which a save builds on.
 
     Attributes:
-        path: That checkpoint's folder, or None if the next save has to be whole.
-        depth: How many checkpoints lie between it and the last whole one, itself included.
+        depth: The `Checkpoint.depth` of the save that `parts` was last called for.
     """
 
     def __init__(self) -> None:
-        self.path: remote.Location | None = None
         self.depth = 0
-        self._entries: dict[_Key, PieceEntry] = {}
+        #: The last two checkpoints, or as many of them as are known, with the older one first.
+        self._saved: list[_Saved] = []
+        #: While a save is under way, the checkpoint before it. A failed save thus forgets both.
+        self._previous: list[_Saved] = []
         self._digests: dict[_Key, HostArray] = {}
+        #: A bit for each row, which is set if the row differs between the last two checkpoints.
+        self._changed_before: dict[_Key, NDArray[np.uint8]] = {}
 
     def start_from(self, checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
-        """Build on a checkpoint from which these pieces have just been restored."""
-        self.path = None
-        self.parts(pieces)
+        """Build on a checkpoint from which these pieces have just been restored.
+
+        Nothing is known of the other chain, so the next save starts that chain anew.
+        """
+        self._saved = []
+        self.parts(pieces, chains=1)
         self.note_saved(checkpoint.path, checkpoint.depth, checkpoint.pieces)
 
-    def parts(self, pieces: Sequence[Piece]) -> list[Part]:
-        """What to write of each piece. Unless `note_saved` follows, the next save is whole."""
-        path, self.path = self.path, None
-        if path is None or not remote.exists(remote.join(path, MANIFEST)):
-            path = None
-        self.depth = 0 if path is None else (self.depth + 1) % WHOLE_EVERY
+    def parts(self, pieces: Sequence[Piece], chains: Literal[1, 2]) -> list[Part]:
+        """What to write of each piece. Unless `note_saved` follows, the next saves are whole.
+
+        Args:
+            pieces: This process's pieces of the state.
+            chains: 2 to build on the checkpoint before the last, or 1 to build on the last.
+        """
+        base = self._base(chains)
+        self.depth = 0 if base is None else base.depth + 1
+        self._previous, self._saved = self._saved[-1:], []
 
         def part(piece: Piece) -> Part:
             values = piece.values
             if values.nbytes < _SMALL_PIECE_BYTES or values[:1].nbytes > _LARGE_ROW_BYTES:
                 return Part(piece)
             key = piece.array.name, piece.where
-            old = self._digests.get(key)
-            new = self._digests[key] = _digests_of(values)
+            rows = self._changed_rows(key, values, chains)
             heartbeat.busy()
-            entry = self._entries.get(key)
-            if path is None or not self.depth or old is None or entry is None:
+            if base is None or rows is None or key not in base.entries:
                 return Part(piece)
-            rows = np.flatnonzero(old != new).astype(np.uint32)
+            entry = base.entries[key]
             patched = len(rows) + sum(patch["rows"] for patch in entry["patches"])
-            if patched > _MOST_PATCHED * len(values) or not has_files(path, entry, piece.array):
+            if patched > _MOST_PATCHED * len(values):
                 return Part(piece)
-            return Part(piece, rows, path, entry)
+            if not has_files(base.path, entry, piece.array):
+                return Part(piece)
+            return Part(piece, rows, base.path, entry)
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             return list(pool.map(part, pieces))
 
     def note_saved(self, path: remote.Location, depth: int, entries: Sequence[PieceEntry]) -> None:
         """Say where the pieces of the last call of `parts` are stored now."""
-        self._entries = {(entry["array"], index_of(entry)): entry for entry in entries}
-        self.depth = depth
-        self.path = path
+        by_key = {(entry["array"], index_of(entry)): entry for entry in entries}
+        self._saved = [*self._previous, _Saved(path, depth, by_key)]
+
+    def _base(self, chains: int) -> _Saved | None:
+        """The checkpoint to take files over from, or None if this save has to be whole."""
+        latest = self._saved[-chains:]
+        if len(latest) < chains or latest[0].depth + 1 >= WHOLE_EVERY:
+            return None
+        # If the last checkpoint has been deleted, the base would become this save's neighbour.
+        if not all(remote.exists(remote.join(saved.path, MANIFEST)) for saved in latest):
+            return None
+        return latest[0]
+
+    def _changed_rows(self, key: _Key, values: HostArray, chains: int) -> NDArray[np.uint32] | None:
+        """Digest a piece, and return the rows changed since `chains` saves ago, if known."""
+        old_digests = self._digests.get(key)
+        self._digests[key] = _digests_of(values)
+        if old_digests is None:
+            return None
+        is_changed = old_digests != self._digests[key]
+        changed_before = self._changed_before.get(key)
+        self._changed_before[key] = np.packbits(is_changed)
+        if chains == 2:
+            if changed_before is None:
+                return None
+            is_changed |= np.unpackbits(changed_before, count=len(values)).view(bool)
+        return np.flatnonzero(is_changed).astype(np.uint32)
 
 
 def _digests_of(values: HostArray) -> HostArray:

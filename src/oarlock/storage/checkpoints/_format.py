@@ -205,7 +205,7 @@ class Checkpoint:
         path: Its folder, which may be a URL.
         arrays: The stored arrays by name, without their values.
         pieces: The manifest's entry for each piece.
-        depth: How many saves ago the last one was that took no files over, which is 0 for that.
+        depth: Its position in its chain, which is 0 if it took no file over from another.
         notes: What the trainer stored besides arrays.
 
     Raises:
@@ -228,10 +228,6 @@ class Checkpoint:
             entry.setdefault("patches", [])
         self.depth: int = contents.pop("depth", 0)
         self.notes: JsonObject = contents
-
-    def files(self) -> set[str]:
-        """The paths of its pieces and patches. Checkpoints that share a file give it one path."""
-        return {file for entry in self.pieces for file in files_of(entry)}
 
     def read(self, names: Iterable[str]) -> dict[str, HostArray]:
         """These arrays, whole."""

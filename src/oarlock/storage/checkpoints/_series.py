@@ -114,11 +114,7 @@ class Series:
         self._remove_partial_ones()
 
     def commit(self, step: int, keep: int) -> None:
-        """Make a finished checkpoint count, and drop all but the last `keep` and the best.
-
-        If several are to be kept, so is the latest that shares no file with this one. Then one
-        damaged file cannot take them all.
-        """
+        """Make a finished checkpoint count, and drop all but the last `keep` and the best."""
         self._publish(step)
         steps = self.steps()
         dropped = set(steps[:-keep])
@@ -128,22 +124,12 @@ class Series:
         for kept in steps[-keep:]:
             with contextlib.suppress(DamagedError):
                 dropped -= {_best_step(Checkpoint(self.at(kept)))}
-        if keep > 1:
-            dropped -= {self._latest_independent(step, steps)}
         for old in dropped:
             self._drop(old)
 
     def abandon(self, step: int) -> None:
         """Remove what a failed save has left."""
         shutil.rmtree(self.partial(step), ignore_errors=True)
-
-    def _latest_independent(self, step: int, steps: list[int]) -> int | None:
-        files = Checkpoint(self.at(step)).files()
-        for other in reversed(steps):
-            with contextlib.suppress(DamagedError):
-                if files.isdisjoint(Checkpoint(self.at(other)).files()):
-                    return other
-        return None
 
     def _candidates(self, which: int | Literal["latest", "best"]) -> list[int]:
         steps = first_of(self.steps)

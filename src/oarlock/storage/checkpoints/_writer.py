@@ -59,7 +59,7 @@ class Writer:
     Args:
         series: Where the checkpoints go.
         layout: Describes each of the state's device arrays.
-        changes: Says what a save can take over from the one before.
+        changes: Says what a save can take over from an earlier one.
         keep: How many of the latest checkpoints stay, besides the best.
         may_be_infinite: The names of arrays, such as masks, that never were finite.
         before: Is called with the step, on the writing thread.
@@ -96,7 +96,8 @@ class Writer:
             first_of(lambda: self._replace_notes(step, notes))
             return
         pieces = pieces_of(self._layout, arrays)
-        parts = dict(enumerate(self._changes.parts(pieces)))
+        # A run that keeps one checkpoint has no checkpoint before the last to build on.
+        parts = dict(enumerate(self._changes.parts(pieces, chains=2 if self._keep > 1 else 1)))
         borrowed: dict[int, Part] = {}
         if any(device.platform == "cpu" for device in arrays[0].devices()):
             room = _most_copied(sum(piece.values.nbytes for piece in pieces))
