@@ -96,7 +96,7 @@ def test_a_cross_that_holds_for_one_day_only_is_not_taken():
     [
         ("timestamp", 891_424_800 + 60 * np.arange(2000), True),
         ("eventTime", 1_700_000_000_000 + 60_000 * np.arange(2000), True),
-        ("dt", 20240101 + (np.arange(2000) % 20).astype("m8[D]"), True),
+        ("dt", 20240101 + np.arange(2000) % 20, True),
         ("seen", np.datetime64("2024-01-01") + (np.arange(2000) % 20).astype("m8[D]"), True),
         (
             "signup_date",
