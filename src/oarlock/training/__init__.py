@@ -9,6 +9,7 @@ from oarlock.models.metrics import BinaryMetrics, RegressionMetrics
 from oarlock.models.retrieval.metrics import RetrievalMetrics
 from oarlock.storage.batches import load_batch
 from oarlock.storage.tensorflow import read_tensorflow
+from oarlock.training._averaging import Averaging
 from oarlock.training._early_stopping import EarlyStopping
 from oarlock.training._hooks import Hook
 from oarlock.training._model import Loss
@@ -18,6 +19,7 @@ from oarlock.training._warm_start import WarmStart
 from oarlock.training._wrappers import dense_only
 
 __all__ = [
+    "Averaging",
     "BinaryMetrics",
     "EarlyStopping",
     "Hook",

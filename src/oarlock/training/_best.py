@@ -34,7 +34,8 @@ class BestWeights:
         weights = (self._run.state.params, self._run.state.tables)
         is_small = sum(array.nbytes for array in jax.tree.leaves(weights)) <= _SMALL_BYTES
         if is_small or self._checkpoints is None:
-            self._copy = HostCopy(weights)
+            state = self._run.state_to_evaluate()
+            self._copy = HostCopy((state.params, state.tables))
 
     def note_restore(self) -> None:
         """Call when the user has restored a checkpoint, whose best may be another."""
@@ -42,23 +43,32 @@ class BestWeights:
         self._copy = None
 
     @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Within this the run has its best weights and their step, if those are wanted."""
+    def in_place(self, is_training: bool) -> Iterator[None]:
+        """Within this the run has the weights to export, averaged if it keeps an average.
+
+        They are the best ones with their step, if those are wanted and the run is not training.
+        """
         run = self._run
-        progress = run.progress
-        if not self.are_wanted or progress.best is None or progress.best["step"] == progress.step:
-            yield
-            return
+        best = run.progress.best
         with contextlib.ExitStack() as undo:
-            undo.callback(setattr, run, "progress", progress)
-            if self._copy is None:
-                self._restore_best(undo)
-            else:
+            is_wanted = self.are_wanted and not is_training
+            if is_wanted and best is not None and best["step"] != run.progress.step:
+                self._bring_back(best["step"], undo)
+            if run.state.average is not None:
                 undo.callback(setattr, run, "state", run.state)
-                params, tables = self._copy.on_devices()
-                run.state = run.state._replace(params=params, tables=tables)
-                run.progress = dataclasses.replace(progress, step=progress.best["step"])
+                run.state = run.state_to_evaluate()
             yield
+
+    def _bring_back(self, step: int, undo: contextlib.ExitStack) -> None:
+        run = self._run
+        undo.callback(setattr, run, "progress", run.progress)
+        if self._copy is None:
+            self._restore_best(undo)
+            return
+        undo.callback(setattr, run, "state", run.state)
+        params, tables = self._copy.on_devices()
+        run.state = run.state._replace(params=params, tables=tables, average=None)
+        run.progress = dataclasses.replace(run.progress, step=step)
 
     def _restore_best(self, undo: contextlib.ExitStack) -> None:
         checkpoints = self._checkpoints

@@ -12,6 +12,7 @@ from oarlock._base.types import JsonObject, PyTree
 from oarlock.models.metrics import Metrics
 from oarlock.runtime import heartbeat
 from oarlock.runtime.messages import first_of, gather
+from oarlock.training._averaging import Averager
 from oarlock.training._data import Data, arrays_of, of_epoch
 from oarlock.training._feed import DeviceBatch, Feeder
 from oarlock.training._model import PredictionFunction, Tallies
@@ -59,7 +60,14 @@ class Run:
     feeder: Feeder
     folder: Folder | None
     make_metrics: Callable[[], Metrics] | None
+    averager: Averager | None
     progress: Progress = field(default_factory=Progress)
+
+    def state_to_evaluate(self) -> TrainState:
+        """The state, with the average in place of the weights if the run keeps one."""
+        if self.averager is None or self.state.average is None:
+            return self.state
+        return self.averager.applied(self.state, self.progress.step)
 
     def evaluate(
         self, data: Data, is_cut_off: Callable[[], bool] = lambda: False
@@ -71,10 +79,10 @@ class Run:
         rows = checksum = 0
         means = LossMeans()
         with self.feeder.prefetched(of_epoch(data, 0)) as batches:
-            for batch in batches:
+            for state, batch in self._with_states(batches):
                 if is_cut_off():
                     return None
-                losses, outputs, tallies = self._losses_and_outputs(batch)
+                losses, outputs, tallies = self._losses_and_outputs(state, batch)
                 rows += len(losses)
                 means.add(losses, len(losses), tallies)
                 if is_measuring or self.feeder.feed == "per_process":
@@ -95,15 +103,15 @@ class Run:
         # These barriers show a process that has given up, which the devices would wait for.
         gather(None)
         with self.feeder.prefetched(of_epoch(data, 0), min_rows) as batches:
-            for batch in batches:
+            for state, batch in self._with_states(batches):
                 gather(None)
-                yield self._losses_and_outputs(batch)[1]
+                yield self._losses_and_outputs(state, batch)[1]
 
     def predict(self, function: PredictionFunction, data: Data) -> Iterator[PyTree]:
         """The function's results for each batch that this process has given."""
         with self.feeder.prefetched(of_epoch(data, 0)) as batches:
-            for batch in batches:
-                results, is_real = jax.device_get(self.steps.predict(function, self.state, batch))
+            for state, batch in self._with_states(batches):
+                results, is_real = jax.device_get(self.steps.predict(function, state, batch))
                 heartbeat.advanced()
                 rows = np.flatnonzero(is_real)
                 if self.feeder.feed == "per_process":
@@ -113,7 +121,8 @@ class Run:
 
     def check_finite(self) -> None:
         """Refuse a dense state that is ruined. Tables are looked through only when saved."""
-        name = first_not_finite(self.state._replace(tables=None), self.layout.never_finite)
+        dense = self.state._replace(tables=None, average=None)
+        name = first_not_finite(dense, self.layout.never_finite)
         if name is not None:
             raise FloatingPointError(
                 f"{name!r} is not finite at step {self.progress.step}. The optimizer made it so "
@@ -131,8 +140,18 @@ class Run:
         if self.folder is not None:
             self.folder.log(record)
 
-    def _losses_and_outputs(self, batch: DeviceBatch) -> PyTree:
-        results, is_real = jax.device_get(self.steps.evaluate(self.state, batch))
+    def _with_states(
+        self, batches: Iterator[DeviceBatch]
+    ) -> Iterator[tuple[TrainState, DeviceBatch]]:
+        """Pairs each batch with `state_to_evaluate`. The caller may train between two batches."""
+        source = state = None
+        for batch in batches:
+            if state is None or source is not self.state:
+                source, state = self.state, self.state_to_evaluate()
+            yield state, batch
+
+    def _losses_and_outputs(self, state: TrainState, batch: DeviceBatch) -> PyTree:
+        results, is_real = jax.device_get(self.steps.evaluate(state, batch))
         heartbeat.advanced()
         return rows_of(results, is_real)
 

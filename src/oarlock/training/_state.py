@@ -1,5 +1,6 @@
 """The arrays of a run: how they are first placed, named in a checkpoint, and copied to the host."""
 
+import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -15,14 +16,21 @@ from oarlock._base.batches import check_fits_jax
 from oarlock._base.checks import matching
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, PyTree
-from oarlock.embedding import Embedding, stored
+from oarlock.embedding import Embedding, averaging, stored
 from oarlock.runtime.messages import first_reported
 from oarlock.runtime.placing import from_local
 from oarlock.storage.regions import Sharded
 
 
+class Average(NamedTuple):
+    """The moving average of a run's trained weights, in at least float32."""
+
+    params: PyTree
+    tables: PyTree = None
+
+
 class TrainState(NamedTuple):
-    """All that a step reads and writes. A checkpoint names its arrays by their paths here."""
+    """All arrays of a run. A checkpoint names them by their paths here."""
 
     #: The arrays among the user's parameters.
     params: PyTree
@@ -33,6 +41,8 @@ class TrainState(NamedTuple):
     key: Array
     #: The embedding's state, or None.
     tables: PyTree = None
+    #: None without `Averaging`, and in the state that a compiled step gets.
+    average: Average | None = None
 
 
 def trained_mask(params: PyTree, untrained: str | None) -> PyTree:
@@ -76,6 +86,8 @@ class StateLayout:
         embedding: Describes the tables. They are refused here if they cannot fit.
         replicated: The sharding that gives every device a whole array.
         is_saved: Whether the host also needs room for what a save copies.
+        is_averaged: For each parameter, whether the run keeps its average. None keeps no average,
+            of the tables either.
 
     Attributes:
         leaves: A description of each array of the whole state, in order.
@@ -89,17 +101,32 @@ class StateLayout:
         embedding: Embedding | None,
         replicated: NamedSharding,
         is_saved: bool,
+        is_averaged: PyTree,
     ) -> None:
         plain = {name: unwrap_prng_key(array) for name, array in by_name(dense).items()}
+        average = None
+        if is_averaged is not None:
+            average = _describe_average(
+                eqx.filter(dense.params, is_averaged), embedding, replicated
+            )
         tables = None
         if embedding is not None:
-            saved_bytes = sum(map(_saved_bytes, plain.values())) if is_saved else None
+            other_bytes = sum(map(_saved_bytes, plain.values()))
+            other_bytes += sum(map(_local_bytes, jax.tree.leaves(average)))
+            saved_bytes = other_bytes if is_saved else None
             tables = stored.describe(embedding, replicated, saved_dense_bytes=saved_bytes)
         self.leaves = [Sharded.plain(name, array, array.sharding) for name, array in plain.items()]
-        self.leaves += jax.tree.leaves(tables)
-        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, dense._replace(tables=tables))
+        self.leaves += jax.tree.leaves((tables, average))
+        whole = dense._replace(tables=tables, average=average)
+        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, whole)
         self.never_finite = {name for name, array in plain.items() if not _is_finite(array)}
-        self._types = jax.tree.leaves(jax.eval_shape(lambda: dense)) + jax.tree.leaves(tables)
+        self.never_finite |= {f"average/{name}" for name in self.never_finite}
+        self._types = jax.tree.leaves((jax.eval_shape(lambda: dense), tables, average))
+        self._average = average
+
+    def initial_average(self) -> Average | None:
+        """Zeros, which the first update replaces, or None if the run keeps no average."""
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._average)
 
     def build(self, arrays: Iterable[Array]) -> TrainState:
         """The state that has these arrays from a checkpoint, in the order of `leaves`."""
@@ -138,6 +165,24 @@ def first_not_finite(dense: TrainState, exempt: Collection[str]) -> str | None:
     arrays = by_name(dense).items()
     names = (name for name, array in arrays if name not in exempt and not _is_finite(array))
     return first_reported(next(names, None))
+
+
+def _describe_average(
+    trained: PyTree, embedding: Embedding | None, replicated: NamedSharding
+) -> Average:
+    described = []
+    for name, array in by_name({"average": {"params": trained}}).items():
+        dtype = array.dtype if array.dtype.itemsize >= 4 else np.dtype(np.float32)
+        like = jax.ShapeDtypeStruct(array.shape, dtype)
+        described.append(Sharded.plain(name, like, array.sharding))  # type: ignore[arg-type]
+    params = jax.tree.unflatten(jax.tree.structure(trained), described)
+    return Average(params, embedding and averaging.describe(embedding, replicated))
+
+
+def _local_bytes(array: Sharded) -> int:
+    """The size of the distinct shards that this process has."""
+    distinct = set(map(str, array.sharding.addressable_devices_indices_map(array.shape).values()))
+    return len(distinct) * math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _copied_to_mesh(tree: PyTree, replicated: NamedSharding) -> PyTree:

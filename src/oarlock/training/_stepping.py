@@ -59,6 +59,8 @@ class Stepper:
         started_at = time.monotonic()
         length = self._program_length(batches)
         batches.set_depth(max(length, 2))
+        if run.averager is not None:
+            count = min(count, run.averager.period.steps_left(progress.step))
         untraced = count
         if self._tracing is not None:
             untraced = self._tracing.steps_until_trace(progress.step)
@@ -68,14 +70,16 @@ class Stepper:
         heartbeat.advanced()
 
         trace = None
+        state, average = run.state._replace(average=None), run.state.average
         if self._tracing is not None and untraced == 0:
             (batch,) = chosen
-            arguments = (run.state, batch.values, batch.ids, batch.is_real, variant)
-            (run.state, taken, report), trace = self._tracing.traced(*arguments)
+            arguments = (state, batch.values, batch.ids, batch.is_real, variant)
+            (state, taken, report), trace = self._tracing.traced(*arguments)
         else:
-            run.state, taken, report = run.steps.train(
-                run.state, filled(chosen, length), np.int32(len(chosen)), variant
+            state, taken, report = run.steps.train(
+                state, filled(chosen, length), np.int32(len(chosen)), variant
             )
+        run.state = state._replace(average=average)
         taken, report = jax.device_get((taken, report))
         taken = int(taken)
 
@@ -88,6 +92,8 @@ class Stepper:
             progress.batch += counted
         if counted:
             progress.batch_size = len(chosen[0].is_real)
+            if run.averager is not None and progress.step % run.averager.period.steps == 0:
+                run.state = run.averager.updated(run.state, progress.step)
         self.step_time_s = (time.monotonic() - started_at) / taken
         heartbeat.advanced(progress.step)
         if self._tracing is not None and trace is not None:

@@ -1,6 +1,7 @@
 """The user's handle on a training run. It checks arguments, and leaves the work to its parts."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import numbers
@@ -26,6 +27,7 @@ from oarlock.runtime.placing import automatic
 from oarlock.tracer import FirstBad
 from oarlock.tracer.session import Session, from_environment
 from oarlock.training import _optimizers
+from oarlock.training._averaging import Averager, Averaging
 from oarlock.training._best import BestWeights
 from oarlock.training._data import Data, DataTracker
 from oarlock.training._diagnosis import Diagnosis
@@ -70,6 +72,8 @@ class Trainer:
         seed: For the tables' initial values and each step's `key`.
         config: JSON values that a resumed run must not have changed, besides the seed.
         warm_start: Where the initial values come from, if the folder has no checkpoint.
+        averaging: Keeps a moving average of the weights, which evaluation, `predict` and `export`
+            then use.
         evaluation: `evaluation(params, batch)` takes the place of `loss` in evaluation, which may
             then have batches of another form.
         metrics: Makes an object with `update(*outputs)` and `result()`, as `BinaryMetrics` does.
@@ -91,8 +95,8 @@ class Trainer:
         quiet: Does not print that a call has nothing left to train.
 
     Raises:
-        ValueError: The tables cannot fit, or the folder has a run with another seed, config or
-            shapes.
+        ValueError: If the tables cannot fit, if a table with keys is to be averaged, or if the
+            folder has a run with another seed, config, averaging or shapes.
 
     Example:
         >>> import numpy as np, optax, oarlock as ol
@@ -119,6 +123,7 @@ class Trainer:
         seed: int = 0,
         config: Mapping[str, Json] | None = None,
         warm_start: WarmStart | None = None,
+        averaging: Averaging | None = None,
         evaluation: PredictionFunction | None = None,
         metrics: Callable[[], Metrics] | None = None,
         feed: Feed = "global",
@@ -134,7 +139,7 @@ class Trainer:
     ) -> None:
         arrays, static = eqx.partition(params, eqx.is_array)
         is_trained = trained_mask(arrays, untrained)
-        _check_parts(is_trained, optimizer, embedding, metrics, warm_start)
+        _check_parts(is_trained, optimizer, embedding, metrics, warm_start, averaging)
         check_choice("feed", feed, FEEDS)
         check_choice("pad_batches", pad_batches, (None, True, False))
         loop_period = Period.parse("steps_per_loop", steps_per_loop)
@@ -146,6 +151,8 @@ class Trainer:
             micro_batches, _checked_clip(clip_norm), skip_non_finite, pad_batches
         )
         stored_config = _as_json({"seed": seed, "config": dict(config or {})})
+        if averaging is not None:
+            stored_config |= _as_json({"averaging": dataclasses.asdict(averaging)})
         trace_settings = from_environment()
         if folder is not None and not isinstance(folder, Folder):
             folder = Folder(folder)
@@ -155,12 +162,17 @@ class Trainer:
         replicated = NamedSharding(mesh, P())
         table_key, step_key = jax.random.split(jax.random.key(np.uint32(seed)))
         dense = initial_dense_state(arrays, is_trained, optimizer, step_key, replicated)
-        layout = StateLayout(dense, embedding, replicated, is_saved=folder is not None)
+        is_averaged = None if averaging is None else is_trained
+        layout = StateLayout(dense, embedding, replicated, folder is not None, is_averaged)
         model = Model(loss, static, is_trained, embedding, bfloat16, evaluation)
-        steps = Steps(model, optimizer, settings, layout.shardings, replicated)
-        run = Run(
-            dense, layout, steps, Feeder(mesh, embedding, feed, micro_batches), folder, metrics
+        steps = Steps(
+            model, optimizer, settings, layout.shardings._replace(average=None), replicated
         )
+        feeder = Feeder(mesh, embedding, feed, micro_batches)
+        averager = None
+        if averaging is not None:
+            averager = Averager(averaging, is_trained, embedding, layout.shardings)
+        run = Run(dense, layout, steps, feeder, folder, metrics, averager)
         # The run must hold the only reference, so that a restore can free this state first.
         del dense
 
@@ -377,10 +389,11 @@ class Trainer:
         """A `with` block in which the trainer has the weights that `export` would write.
 
         Those are the weights of the best validation, unless `restore` has chosen others since, or
-        the last `train` had no validation. From a hook they are the current ones. Within the block
-        you can evaluate and predict, and afterwards the trainer is as it was.
+        the last `train` had no validation. From a hook they are the current ones. With `averaging`
+        they are the average at that step, which `params` and `tables` then give too. Within the
+        block you can evaluate and predict, and afterwards the trainer is as it was.
         """
-        return self._parts.best.in_place() if self._loop is None else contextlib.nullcontext()
+        return self._parts.best.in_place(is_training=self._loop is not None)
 
     def export(
         self,
@@ -434,6 +447,8 @@ class Trainer:
     def _check_idle(self, method: str) -> None:
         if self._loop is not None:
             raise ValueError(f"{method}() cannot be called during train(). A hook can call stop().")
+        if self._run.averager is not None and self._run.state.average is None:
+            raise ValueError(f"With averaging, {method}() cannot be called within best_weights().")
 
 
 def _initialize(run: Run, warm_start: WarmStart | None, table_key: jax.Array) -> None:
@@ -443,6 +458,7 @@ def _initialize(run: Run, warm_start: WarmStart | None, table_key: jax.Array) ->
         run.state = warm_started(warm_start, run.state, embedding, table_key)
     elif embedding is not None:
         run.state = run.state._replace(tables=embedding.init(table_key))
+    run.state = run.state._replace(average=run.layout.initial_average())
     run.state = jax.device_put(run.state, run.layout.shardings)
 
 
@@ -476,13 +492,20 @@ def _as_json(config: JsonObject) -> JsonObject:
 
 
 def _check_parts(
-    is_trained: PyTree, optimizer: object, embedding: object, metrics: object, warm_start: object
+    is_trained: PyTree,
+    optimizer: object,
+    embedding: object,
+    metrics: object,
+    warm_start: object,
+    averaging: object,
 ) -> None:
     check_optimizer(optimizer)
     if not isinstance(embedding, Embedding | None):
         raise TypeError(f"embedding must be an oarlock.Embedding, got {type(embedding).__name__}.")
     if not isinstance(warm_start, WarmStart | None):
         raise TypeError(f"warm_start is a WarmStart(source), got {type(warm_start).__name__}.")
+    if not isinstance(averaging, Averaging | None):
+        raise TypeError(f"averaging is an Averaging(decay), got {type(averaging).__name__}.")
     if metrics is not None and not callable(metrics):
         raise TypeError(
             "metrics must make a new object for each evaluation. Pass the class itself."
