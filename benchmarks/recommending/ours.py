@@ -1,25 +1,25 @@
-"""Trains a recommender with no settings, and measures it on the whole catalogue.
+"""Trains a recommender with no settings, and measures it on the whole catalogue."""
 
-python benchmarks/recommending/ours.py beauty|gowalla
-"""
-
-import sys
+import argparse
 import time
 
 import logs
 
 import oarlock as ol
 
-is_beauty = sys.argv[1] == "beauty"
-training, test = logs.beauty() if is_beauty else logs.gowalla()
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("task", choices=logs.TASKS)
+parser.add_argument("--out", help="Keeps the run in this folder.")
+flags = parser.parse_args()
+task = logs.TASKS[flags.task]()
+
 start, cpu = time.perf_counter(), time.process_time()
-model = ol.fit(
-    training,
-    user="user",
-    item="item",
-    time="time" if is_beauty else None,
-    out=(sys.argv[2:] or [None])[0],
-)
+time_column = "time" if task.has_order else None
+model = ol.fit(task.training, user="user", item="item", time=time_column, out=flags.out)
 print(f"Trained in {time.perf_counter() - start:.0f} s, {time.process_time() - cpu:.0f} s of CPU.")
 print(model.validation)
-print(model.evaluate(test, k=10 if is_beauty else 20))
+
+users = list(logs.grouped(task.test))
+later = logs.grouped(task.later)
+top = model.recommend(users, task.k, histories=[later.get(user, []) for user in users])
+print("Oarlock:", logs.figures(logs.grouped(top), task))
