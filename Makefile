@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTHONS ?= $(PYTHON)
+NEWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= -c constraints.txt
@@ -60,9 +60,9 @@ pytest: install $(VENV)/.tools
 test-all: lint
 	$(PYTEST) --wide
 
-# The tests on the newest release of every dependency. PYTHON= names the newest Python.
+# The tests on the newest release of every dependency. Delete .venv-newest to upgrade them.
 test-newest:
-	$(MAKE) pytest VENV=.venv-newest PINS=
+	$(MAKE) pytest PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest PINS=
 
 # Builds a second copy of the package, since Python must load the sanitizers' runtime first.
 SANITIZED := build/sanitized
@@ -75,7 +75,7 @@ sanitize: install $(VENV)/.tools
 	$(BIN)/pytest -n 2 --capture=sys --backend cpu -k "not xla" tests/embedding
 
 installs:
-	tests/installs.sh $(PYTHONS)
+	tests/installs.sh $(PYTHON) $(NEWEST_PYTHON)
 
 .venv-peer/.installed: benchmarks/requirements-peer.txt
 	$(PYTHON) -m venv .venv-peer

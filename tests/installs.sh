@@ -1,30 +1,80 @@
 #!/usr/bin/env bash
-# Installs the last commit outside the checkout in each way that users do, and trains on flights.
-# tests/installs.sh PYTHON...
+# Installs the last commit outside the checkout in each way that users do, and follows the tutorials.
+#
+#     tests/installs.sh OLDEST_PYTHON NEWEST_PYTHON
+#
+# The oldest Python gets the lowest release that pyproject.toml allows of each direct dependency,
+# and the newest Python gets the newest releases. The two run side by side. No extra is installed.
+# SOURCES and VERSIONS choose fewer cases, as in SOURCES=wheel VERSIONS=lowest.
 set -euo pipefail
-data=$(realpath "${OARLOCK_TEST_DATA:?must name the folder of the flights table}")
-source=$(git rev-parse --show-toplevel)
+declare -A python=(
+  [lowest]=$(command -v "${1:?Name the oldest supported Python.}")
+  [newest]=$(command -v "${2:?Name the newest Python.}")
+)
+read -ra sources <<< "${SOURCES:-wheel sdist git}"
+read -ra all_versions <<< "${VERSIONS:-lowest newest}"
+
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cd "$work"
-export JAX_PLATFORMS=cpu XDG_CACHE_HOME=$work/cache PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+git clone --quiet "$(git rev-parse --show-toplevel)" "$work/clone"
+export JAX_PLATFORMS=cpu PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
-git clone --quiet "$source" clone
-"$1" -m venv builder
-builder/bin/pip install build
-builder/bin/python -m build --quiet --outdir dist clone
+# pip cannot choose the lowest releases, so uv does.
+"${python[lowest]}" -m venv "$work/tools"
+"$work/tools/bin/pip" install uv
+uv() { "$work/tools/bin/uv" --quiet "$@"; }
 
-for python in "$@"; do
-  "$python" -m venv --clear env
-  for package in dist/*.whl dist/*.tar.gz "git+file://$work/clone"; do
-    env/bin/pip uninstall --yes --quiet oarlock
-    env/bin/pip install "$package"
-    echo "== $(env/bin/python --version), from $package"
-    env/bin/oarlock devices | tee devices.txt
-    grep --quiet "table kernels: native" devices.txt
-    rm -rf run
-    env/bin/oarlock train "$data/flights.train.csv.gz" --label late --out run > train.txt 2>&1 ||
-      { cat train.txt; exit 1; }
-    env/bin/oarlock evaluate run "$data/flights.test.csv.gz"
+# Makes the sdist, and from that the wheel, with the lowest releases of the build's own requirements.
+build() {
+  "${python[lowest]}" - "$work/clone/pyproject.toml" > "$work/build.in" <<'END'
+import sys, tomllib
+print(*tomllib.load(open(sys.argv[1], "rb"))["build-system"]["requires"], sep="\n")
+END
+  uv pip compile --python "${python[lowest]}" --resolution lowest-direct "$work/build.in" \
+    --output-file "$work/build.txt"
+  uv build --python "${python[lowest]}" --build-constraints "$work/build.txt" \
+    --out-dir "$work/dist" "$work/clone"
+}
+
+package() {
+  case $1 in
+    wheel) echo "$work"/dist/*.whl ;;
+    sdist) echo "$work"/dist/*.tar.gz ;;
+    git) echo "git+file://$work/clone" ;;
+  esac
+}
+
+# Installs from each source in turn into one environment, which has the given versions.
+check() {
+  local versions=$1 source
+  local -A resolution=([lowest]=lowest-direct [newest]=highest)
+  local env=$work/$versions
+  "${python[$versions]}" -m venv "$env"
+  uv pip install --python "$env" --resolution "${resolution[$versions]}" \
+    --requirements "$work/clone/pyproject.toml"
+  echo "$("$env/bin/python" --version), $(du -sm "$env" | cut -f1) MB before bytecode"
+  cd "$env"
+  export XDG_CACHE_HOME=$env/cache
+  for source in "${sources[@]}"; do
+    uv pip uninstall --python "$env" oarlock
+    # The wheel has the CUDA kernels if nvcc is here. They take minutes to build, so once is enough.
+    SKBUILD_CMAKE_DEFINE=OARLOCK_CUDA=OFF bin/pip install --no-cache-dir "$(package "$source")"
+    bin/oarlock devices > devices.txt
+    echo "from the $source: $(head -n 1 devices.txt)"
+    grep "table kernels: native" devices.txt
+    bin/python "$work/clone/tests/tutorials.py" "$work"/clone/docs/tutorials/*.md
   done
+}
+
+build
+jobs=()
+for versions in "${all_versions[@]}"; do
+  check "$versions" 2>&1 | sed --unbuffered "s/^/$versions: /" &
+  jobs+=($!)
 done
+status=0
+for job in "${jobs[@]}"; do
+  wait "$job" || status=1
+done
+[ "$status" -eq 0 ] && echo "Every install has passed."
