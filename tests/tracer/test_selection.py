@@ -60,14 +60,14 @@ def test_the_report_gives_a_reason_for_each_tensor():
         ({"mode": "nan"}, "'nan-inf', 'norm', 'max-abs', 'summary'"),
         ({"mode": "summary", "statistics": ["var"]}, "'mean', 'variance'"),
         ({"mode": "summary", "statistics": "mean"}, "a list of some of norm"),
-        ({"statistics": ["mean"]}, 'for mode="summary"'),
+        ({"statistics": ["mean"]}, 'needs mode="summary"'),
         ({"include": "third"}, "'first/exp.2'"),
-        ({"exclude": "("}, "no regular expression"),
+        ({"exclude": "("}, "not a valid regular expression"),
         ({"include": ["a"]}, r"such as \"a\|b\""),
         ({"exclude_primitives": "ex"}, "add, argument, cos, exp"),
         ({"level": 8}, "between 0 and 7"),
         ({"op_range": (5, 2)}, "between 5 and"),
-        ({"threshold": np.nan}, "from 0 up"),
+        ({"threshold": np.nan}, "at least 0"),
     ],
 )
 def test_refusals_name_the_valid_choices(options, message):

@@ -41,7 +41,10 @@ def _capture(
 ) -> None:
     """Profile a running job. Ctrl-C ends the capture early, and keeps it."""
     from oarlock.profiler.capturing.client import fetch_capture
+    from oarlock.profiler.capturing.protocol import check_duration
 
+    check_duration("--duration", duration)
+    check_integer("--attempts", attempts, 1)
     (path,), warnings = fetch_capture(workers, out, duration, attempts, python)
     for warning in warnings:
         note(warning)
@@ -93,7 +96,10 @@ def _monitor(
 ) -> None:
     """Show a running job's step time, input wait and idle time."""
     from oarlock.profiler.capturing.client import monitor
+    from oarlock.profiler.capturing.protocol import check_duration
 
+    check_duration("--duration", duration)
+    check_integer("--samples", samples, 1)
     with contextlib.suppress(KeyboardInterrupt):
         for line in monitor(workers, duration, samples):
             print(printable(line), flush=True)

@@ -84,11 +84,11 @@ class MissedDonation:
 
     Attributes:
         argnums: The positions of the arguments that hold the state.
-        donate_argnums: The cure: those positions, with any that are donated already.
+        donate_argnums: What to give `jax.jit`: those positions, and any that are donated already.
         bytes: The size of the state on one device.
         largest: The name of its largest array, as in `Cost.alive_at_peak`.
-        saved_time_s: How much shorter the estimate of a call is with the cure.
-        saved_memory_bytes: How much lower the estimate of the peak is with the cure.
+        saved_time_s: How much shorter the estimate of a call is with those donations.
+        saved_memory_bytes: How much lower the estimate of the peak is with them.
     """
 
     argnums: tuple[int, ...]
@@ -100,7 +100,7 @@ class MissedDonation:
 
     def __str__(self) -> str:
         arguments = " and ".join(f"argument {argnum}" for argnum in self.argnums)
-        cure = self.donate_argnums[0] if len(self.donate_argnums) == 1 else self.donate_argnums
+        donated = self.donate_argnums[0] if len(self.donate_argnums) == 1 else self.donate_argnums
         savings = []
         if self.saved_time_s:
             savings.append(format_seconds(self.saved_time_s))
@@ -108,7 +108,7 @@ class MissedDonation:
             savings.append(f"{format_bytes(self.saved_memory_bytes)} at the peak")
         return (
             f"Every call makes a new copy of {format_bytes(self.bytes)} of {arguments}. "
-            f"Unless the old values are used again, give jax.jit donate_argnums={cure}, "
+            f"Unless the old values are used again, give jax.jit donate_argnums={donated}, "
             f"which saves {' and '.join(savings)}."
         )
 
@@ -135,7 +135,7 @@ class Cost:
         ops: Every operation, with its shapes, trip count, costs and source line.
         unknowns: What had to be guessed or left out, as sentences.
         missed_donations: If the function updates large state that is not donated, a record of the
-            copy, its cure and what that would save. The figures above include the copy.
+            copy and of what donating would save. The figures above include the copy.
         measured: Whether `time_s` is from runs, and `peak_memory_bytes` from the compiler.
     """
 
@@ -213,7 +213,7 @@ class Cost:
             f"{self.flops:.3g} FLOPs, {format_bytes(self.bytes_accessed)} moved",
             f"{format_bytes(self.peak_memory_bytes)} at the peak, of "
             f"{format_bytes(self.hardware.memory_bytes)}{verdict}",
-            "Dearest operations:",
+            "Slowest operations:",
             *map(_op_line, slowest[:_LISTED]),
             "Largest at the peak:",
             *map(_buffer_line, self.alive_at_peak[:_LISTED]),

@@ -79,7 +79,9 @@ class Traffic:
         for name, given in self.id_counts.items():
             counts = np.asarray(given, float)
             if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all():
-                raise ValueError(f"Table {name!r}: id_counts must be a list of counts from 0 up.")
+                raise ValueError(
+                    f"Table {name!r}: id_counts must be a list of counts of at least 0."
+                )
 
 
 class Popularity(NamedTuple):

@@ -121,6 +121,6 @@ class Profile(Summary):
         return f"<Profile of {self.path}: {len(self.ops)} operations>"
 
     def _write(self, path: Location, data: bytes) -> None:
-        if os.path.realpath(path) == os.path.realpath(self.path):
+        if os.path.realpath(path) in map(os.path.realpath, [self.path, *self._files]):
             raise ValueError(f"{path} is the profile itself. Name another file to write.")
         remote.write(path, data)

@@ -35,7 +35,8 @@ def session_path(folder: Location, session: str) -> str:
     """The folder of the session with this name. An invalid name is a ValueError."""
     if not _SESSION_NAME.fullmatch(session):
         raise ValueError(
-            f"A session is named by up to 128 letters, digits and _.- marks; got {session!r:.200}."
+            "A session's name must have 1 to 128 letters, digits, underscores, dots or hyphens, "
+            f"and not start with a dot or a hyphen; got {session!r:.200}."
         )
     return posixpath.join(folder, _SESSIONS_FOLDER, session)
 

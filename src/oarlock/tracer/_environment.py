@@ -75,7 +75,7 @@ def _parse_word(word: str) -> tuple[str, object]:
 
 def _parse_switch(text: str) -> bool:
     """Reads a yes or a no. A name without a value is a yes."""
-    check_choice("it", text.lower(), (*_ON, *_OFF, ""))
+    check_choice("the value", text.lower(), (*_ON, *_OFF, ""))
     return text.lower() not in _OFF
 
 

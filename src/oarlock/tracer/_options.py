@@ -39,7 +39,7 @@ class Options:
         if self.statistics is not None:
             self._check_statistics(self.statistics)
         if not isinstance(self.threshold, numbers.Real) or not float(self.threshold) >= 0:
-            raise ValueError(f"threshold must be a number from 0 up, got {self.threshold!r}.")
+            raise ValueError(f"threshold must be a number of at least 0, got {self.threshold!r}.")
         for name in PATTERNS:
             _check_pattern(name, getattr(self, name))
         if self.op_range is not None:
@@ -62,7 +62,7 @@ class Options:
         for name in statistics:
             check_choice("A statistic", name, STATISTICS)
         if self.mode != "summary":
-            raise ValueError(f'statistics are for mode="summary", and the mode is {self.mode!r}.')
+            raise ValueError(f'statistics needs mode="summary", but the mode is {self.mode!r}.')
 
 
 def _check_op_range(op_range: object) -> None:
@@ -80,4 +80,6 @@ def _check_pattern(name: str, pattern: object) -> None:
     try:
         re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"{name} {pattern!r} is no regular expression: {error}.") from None
+        raise ValueError(
+            f"{name} {pattern!r} is not a valid regular expression: {error}."
+        ) from None

@@ -47,7 +47,7 @@ def test_a_users_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "It must give flops_per_s, memory_bytes, memory_bytes_per_s"),
+        ("", "missing: flops_per_s, memory_bytes, memory_bytes_per_s"),
         (FILE + "link_byte_per_s = 1", "Did you mean 'link_bytes_per_s'"),
         (FILE.replace("8e9", "0"), "memory_bytes must be between 1"),
         (FILE.replace("1e12", "nan"), "flops_per_s must be between 1"),

@@ -52,7 +52,7 @@ class TestAnalysis:
         refused = front("NewSession", hosts=[self.workers[0], stranger])
         assert "not among this server's workers" in refused.error_message and not calls
         assert (
-            "A capture lasts" in front("NewSession", request={"duration_ms": 10**6}).error_message
+            "duration must be" in front("NewSession", request={"duration_ms": 10**6}).error_message
         )
 
     def test_nothing_outside_its_folder_is_read_or_written(self, front, tmp_path):

@@ -43,6 +43,17 @@ def test_an_idle_job_is_an_error_and_writes_nothing(server, tmp_path, capsys):
     assert not list(tmp_path.rglob("*.pb"))
 
 
+def test_a_bad_number_is_named_as_it_was_given(server, tmp_path, capsys):
+    flags = {"capture": ["--duration", "--attempts"], "monitor": ["--duration", "--samples"]}
+    for name in flags:
+        for flag in flags[name]:
+            status, _, error = command(capsys, name, server.address, flag, 0)
+            assert status == 2 and f"{flag} must be" in error
+    for argument in "duration_s", "attempts":
+        with pytest.raises(ValueError, match=f"^{argument} must be"):
+            ol.profiler.capture(server.address, tmp_path, **{argument: 0})
+
+
 def test_an_empty_trace_is_tried_again(worker, tmp_path):
     replies = iter([{"empty_trace": True}, {"xspace": xspace({"/host:CPU": {}})}, reply()])
     path = ol.profiler.capture(worker(lambda _: next(replies)), tmp_path, attempts=3)

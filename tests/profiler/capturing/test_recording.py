@@ -18,7 +18,7 @@ def test_a_block_that_fails_is_kept_and_no_capture_is_overwritten(tmp_path):
         jax.jit(lambda x: x * 3 + 1)(np.ones(7)).block_until_ready()
         raise ZeroDivisionError
     assert ol.profiler.read(path).breakdown.compilation_us > 0
-    for session, message in {"a": "holds a capture", "../b": "session is named"}.items():
+    for session, message in {"a": "holds a capture", "../b": "name must have"}.items():
         with (
             pytest.raises(ValueError, match=message),
             ol.profiler.record(tmp_path, session=session),

@@ -51,6 +51,7 @@ def test_bad_paths_and_options(steps, capsys, monkeypatch):
         ([steps, "--by", "file"], "'line'"),
         ([steps, "--hardware", "h1000"], "tpu-v5e"),
         ([steps, "--html", steps], "is the profile itself"),
+        ([steps.parent, "--chrome-trace", steps], "is the profile itself"),
     ]:
         status, _, error = command(capsys, "report", *arguments)
         assert status == 2 and message in error

@@ -35,7 +35,7 @@ def hardware(name: str | os.PathLike[str]) -> Hardware:
 
 
 def resolve(hardware: Hardware | str | os.PathLike[str]) -> Hardware:
-    """As the function `hardware`, except that it is also meant to be given a `Hardware`."""
+    """Looks up a name or reads a file, as `hardware` does. A `Hardware` is returned as it is."""
     if isinstance(hardware, Hardware):
         return hardware
     if not isinstance(hardware, str | os.PathLike):

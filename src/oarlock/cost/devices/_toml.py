@@ -36,4 +36,4 @@ def _check_keys(keys: Collection[str]) -> None:
     ]
     missing = [name for name in required if name not in keys]
     if missing:
-        raise ValueError(f"It must give {', '.join(missing)}.")
+        raise ValueError(f"These required settings are missing: {', '.join(missing)}.")

@@ -288,9 +288,8 @@ class _Builder:
 
     def _add_zeros(self, template: Value, origin: Origin) -> Value:
         labels = Labels([], [range(len(template.shape))])
-        return self._append(Node("broadcast_in_dim", [], [template.like()], origin, labels=labels))[
-            0
-        ]
+        node = Node("broadcast_in_dim", [], [template.like()], origin, labels=labels)
+        return self._append(node)[0]
 
     def _add_row_read(self, whole: Value, row: Value, origin: Origin) -> Value:
         row_labels = range(len(row.shape))

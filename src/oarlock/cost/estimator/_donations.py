@@ -1,7 +1,7 @@
 """Finds the state that a function updates without having it donated, and what that costs.
 
 The other passes already count the copies that this causes. Here they are traced back to the
-arguments, so that a report can name the cure.
+arguments, so that a report can say which to donate.
 """
 
 from collections import defaultdict

@@ -44,9 +44,8 @@ def _mark_views(graph: Graph, platform: str) -> None:
         source = node.inputs[0]
         result = node.outputs[0]
         if node.name == "transpose":
-            node.is_view = _keeps_order(source, node.permutation) or is_part_of_product(
-                source, result
-            )
+            moves_nothing = _keeps_order(source, node.permutation)
+            node.is_view = moves_nothing or is_part_of_product(source, result)
         else:
             node.is_view = source.dtype == result.dtype and source.size == result.size
 

@@ -65,6 +65,7 @@ class Summary:
 
     def __init__(self, path: str, traces: Sequence[Trace], hardware: Hardware | None) -> None:
         self.path = path
+        self._files = [trace.file for trace in traces if trace.file is not None]
         found = [find_operations(trace) for trace in traces]
         self._hosts = _hosts_of([operations for operations in found if operations.runs])
         if not self._hosts:

@@ -45,6 +45,8 @@ def capture(
         OSError: The folder cannot be written. If the profile had been taken, the error says in
             which temporary folder it is kept.
     """
+    protocol.check_duration("duration_s", duration_s)
+    check_integer("attempts", attempts, 1)
     saved = fetch_capture(addresses, folder, duration_s, attempts, python)
     for text in saved.warnings:
         warnings.warn(text, stacklevel=2)
@@ -58,10 +60,8 @@ def fetch_capture(
     attempts: int,
     python: bool,
 ) -> Saved:
-    """Does what `capture` does, but returns the warnings for the caller to show."""
+    """Does what `capture` does, but leaves the caller to check the numbers and show warnings."""
     workers = _workers.parse_workers(addresses)
-    protocol.check_duration(duration_s)
-    check_integer("attempts", attempts, 1)
     with _workers.connect_all(workers) as channels:
         sessions.prepare(folder)
         for _ in range(attempts):
@@ -87,9 +87,8 @@ def monitor(addresses: Sequence[str], duration_s: float, samples: int) -> Iterat
         ConnectionError: A worker fails or does not answer.
     """
     workers = _workers.parse_workers(addresses)
-    protocol.check_duration(duration_s)
     with _workers.connect_all(workers) as channels:
-        for _ in range(check_integer("samples", samples, 1)):
+        for _ in range(samples):
             for worker, text in _sample(channels, duration_s):
                 yield f"{worker}  {text}" if len(workers) > 1 else text
 

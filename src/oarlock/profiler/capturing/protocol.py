@@ -109,13 +109,13 @@ def duration_of(request: Message) -> float:
     duration_ms = request.opts.duration_ms or request.duration_ms
     if duration_ms == 0:
         return DEFAULT_DURATION_S
-    check_duration(duration_ms / 1000)
+    check_duration("A capture's duration", duration_ms / 1000)
     return duration_ms / 1000
 
 
-def check_duration(seconds: float) -> None:
-    """Raises a ValueError unless a capture may last this long."""
+def check_duration(name: str, seconds: float) -> None:
+    """Raises a ValueError, which calls the duration `name`, unless a capture may last this long."""
     if not 0.001 <= seconds <= MAX_DURATION_S:
         raise ValueError(
-            f"A capture lasts from 0.001 to {MAX_DURATION_S} seconds, not {seconds:,g}."
+            f"{name} must be from 0.001 to {MAX_DURATION_S} seconds, got {seconds:,g}."
         )

@@ -1,5 +1,6 @@
 """Reads a profile in any format that is known, and explains why a file cannot be read."""
 
+import dataclasses
 import gzip
 import io
 import json
@@ -49,7 +50,7 @@ def load(path: str) -> Trace:
     """
     try:
         parse, data = _read(path)
-        return parse(data, sessions.host_of(path))
+        return dataclasses.replace(parse(data, sessions.host_of(path)), file=path)
     except _RefusedError as error:
         raise ValueError(f"{path} {error}") from None
     except _DAMAGED as error:

@@ -135,6 +135,7 @@ class Trace:
 
     Attributes:
         host: The name of the machine, taken from the file's name.
+        file: The path that it was read from, or None if it came over the network.
         origin_ns: The time since the epoch at which the trace begins, if the file gives it.
         tracks: The threads and streams that have any events.
         labels: The distinct labels of those events.
@@ -144,6 +145,7 @@ class Trace:
     """
 
     host: str
+    file: str | None = None
     origin_ns: int | None = None
     tracks: list[Track] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
