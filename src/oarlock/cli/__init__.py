@@ -35,13 +35,13 @@ _app = typer.Typer(
     rich_markup_mode=None,
     help="Train ranking models and recommenders with large embedding tables.",
 )
-_app.add_typer(_launch.app)
-_app.add_typer(_devices.app)
 _app.add_typer(_train.app)
 _app.add_typer(_models.app)
 _app.add_typer(_recommend.app)
 _app.add_typer(_serve.app)
 _app.add_typer(_report.app)
+_app.add_typer(_launch.app)
+_app.add_typer(_devices.app)
 _app.add_typer(_plan.app)
 _app.add_typer(_profile.app, name="profile")
 

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 @app.command("devices", cls=Command)
 def _devices(as_json: Json = False) -> None:
-    """List the devices, and say which table kernels run on them and why."""
+    """List the devices, and the table kernels that they use."""
     import jax
 
     from oarlock.embedding.kernels import describe

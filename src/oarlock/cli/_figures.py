@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from oarlock._base.checks import printable
+from oarlock._base.types import JsonObject
 
 _CLASS_METRIC_TITLES = {
     "auc": "AUC",
@@ -10,6 +11,7 @@ _CLASS_METRIC_TITLES = {
     "log_loss": "log-loss",
     "accuracy": "accuracy",
 }
+_LIST_METRIC_TITLES = {"recall": "Recall", "ndcg": "NDCG", "hit_rate": "Hit rate"}
 
 
 def summary_lines(result: Mapping[str, object]) -> list[str]:
@@ -29,6 +31,14 @@ def summary_lines(result: Mapping[str, object]) -> list[str]:
         own = _lines_of_one_label(shared | figures_of_label(result, label))
         lines += [f"{printable(label)}:", *(f"  {line}" for line in own)]
     return lines
+
+
+def recommender_lines(figures: JsonObject, k: int) -> list[str]:
+    """Returns a line for each metric of a recommender, beside that of the popular items."""
+    return [f"{figures['users']:,} users"] + [
+        f"{f'{title}@{k}':<13} {figures[name]:.4f}  (popular items: {figures['popular'][name]:.4f})"
+        for name, title in _LIST_METRIC_TITLES.items()
+    ]
 
 
 def _lines_of_one_label(result: Mapping[str, object]) -> list[str]:

@@ -14,8 +14,13 @@ app = typer.Typer()
 # Whatever follows the script's name is the script's own, even if it looks like one of our flags.
 @app.command("launch", cls=Command, context_settings={"allow_interspersed_args": False})
 def _launch(
-    script: Annotated[Path, typer.Argument(help="A Python file.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="For the script.")] = None,
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="The Python file that each process runs.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ARGUMENTS", help="Arguments to pass on to the script."),
+    ] = None,
     processes: Processes = None,
     devices: Devices = None,
     coordinator: Coordinator = None,

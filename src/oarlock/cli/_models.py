@@ -1,16 +1,15 @@
 """The commands that use a trained model: `oarlock evaluate`, `predict` and `export`."""
 
 import json
-import shlex
+import os
 from typing import Annotated
 
 import typer
 
 from oarlock._base.checks import printable
-from oarlock.cli._common import Data, IncludeSeen, Json, Run, open_model
-from oarlock.cli._figures import summary_lines
+from oarlock.cli._common import Data, IncludeSeen, Json, Run, open_model, print_command
+from oarlock.cli._figures import recommender_lines, summary_lines
 from oarlock.cli._flags import Command
-from oarlock.cli._recommend import figure_lines
 
 app = typer.Typer()
 
@@ -19,17 +18,31 @@ app = typer.Typer()
 def _evaluate(
     run: Run,
     data: Data,
-    weight: Annotated[str | None, typer.Option(help="The column with each row's weight.")] = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="COL", help="The column with each row's weight.")
+    ] = None,
     group_by: Annotated[
-        str | None, typer.Option(help="Also give the mean AUC within this column's groups.")
+        str | None,
+        typer.Option(
+            metavar="COL",
+            help="Also compute the AUC for each value of this column, such as each user, and "
+            "print the mean.",
+        ),
     ] = None,
     k: Annotated[
-        int | None, typer.Option("-k", help="For a recommender: the length of a list. It is 10.")
+        int | None,
+        typer.Option(
+            "-k",
+            min=1,
+            metavar="N",
+            help="For a recommender: how many items each user gets, by default 10.",
+        ),
     ] = None,
     include_seen: IncludeSeen = False,
     as_json: Json = False,
 ) -> None:
-    """Measure a trained model on labelled files, or a recommender on later events."""
+    """Measure a model or a recommender on data that it has not seen."""
+    from oarlock.models.heads import BinaryHead
     from oarlock.models.retrieval.model import Recommender
     from oarlock.serving.scoring import evaluate
 
@@ -39,12 +52,16 @@ def _evaluate(
             raise ValueError(f"{run} is a recommender, which takes no --weight and no --group-by.")
         k = 10 if k is None else k
         figures = model.evaluate(data, k, include_seen=include_seen)
-        lines = figure_lines(figures, k)
+        lines = recommender_lines(figures, k)
     else:
         if k is not None or include_seen:
-            raise ValueError(f"-k and --include-seen are for a recommender, and {run} is none.")
+            raise ValueError(
+                f"-k and --include-seen are for a recommender, and {run} predicts a label."
+            )
+        if group_by and not isinstance(model.schema.head, BinaryHead):
+            raise ValueError("--group-by gives an AUC, which needs one label of two classes.")
         figures = evaluate(model, data, weight, group_by)
-        lines = list(summary_lines(figures))
+        lines = summary_lines(figures)
     print(json.dumps(figures) if as_json else "\n".join(lines))
 
 
@@ -52,10 +69,17 @@ def _evaluate(
 def _predict(
     run: Run,
     data: Data,
-    out: Annotated[str, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
-    keep: Annotated[list[str] | None, typer.Option(help="A column to copy from the input.")] = None,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+    ],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COL", help="Copy this column from the input to the output. Can be repeated."
+        ),
+    ] = None,
 ) -> None:
-    """Write each row's probability, class or quantity, in input order."""
+    """Write a prediction for each row of some files, in their order."""
     from oarlock.models.retrieval.model import Recommender
     from oarlock.serving.scoring import write_predictions
 
@@ -69,10 +93,22 @@ def _predict(
 @app.command("export", cls=Command)
 def _export(
     run: Run,
-    out: Annotated[str, typer.Option(help="A new folder for the model.")],
-    int8: Annotated[bool, typer.Option("--int8", help="Store tables in 8 bits.")] = False,
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="FOLDER",
+            help="A new folder for the export. Name it MODEL/1, MODEL/2 and so on to give the "
+            "server versions.",
+        ),
+    ],
+    int8: Annotated[
+        bool,
+        typer.Option(
+            "--int8", help="Store the embedding tables in 8 bits, at about a quarter of their size."
+        ),
+    ] = False,
 ) -> None:
-    """Write the best model without its optimizers, for serving."""
+    """Write a run's model without its training state, for serving."""
     from oarlock.models.retrieval.model import Recommender
     from oarlock.storage.exports import check_unused
 
@@ -82,4 +118,7 @@ def _export(
     model.export(out, int8=int8)
     call = "recommend(users)" if isinstance(model, Recommender) else "predict(rows)"
     print(f"Wrote {printable(out)}. In Python:\n  oarlock.serving.load({out!r}).{call}")
-    print(f"Over HTTP:\n  oarlock serve {printable(shlex.quote(out))}")
+    # A numbered export is one version of a model, and the server follows the folder of all of them.
+    parent, name = os.path.split(out.rstrip("/"))
+    served = parent if parent and name.isdecimal() else out
+    print_command("Over HTTP:", "serve", served)

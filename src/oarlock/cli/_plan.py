@@ -32,40 +32,67 @@ def _plan(
     job: Annotated[
         list[str],
         typer.Argument(
-            metavar="DATA...|CONFIG|RUN",
-            help="Data as for train, a TOML file that lists [[tables]], or a run or its config.",
+            metavar="JOB",
+            help="The job to plan: data files as for `oarlock train`, a TOML file that lists "
+            "[[tables]], or a run's folder or config.toml.",
         ),
     ],
     hardware: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="local, a name such as h100 or tpu-v5e, or a TOML file. Or several: a,b.",
+            help="The hardware: local (the default), a name such as h100 or tpu-v5e, or a TOML "
+            "file. Separate several with commas.",
         ),
     ] = None,
     devices: Annotated[
-        list[str] | None, typer.Option(metavar="N", help="How many in all. Or several: 8,16.")
+        list[str] | None,
+        typer.Option(
+            metavar="N",
+            help="The total number of devices. Separate several with commas, as in 8,16.",
+        ),
     ] = None,
     sweep: Annotated[
-        bool, typer.Option("--sweep", help="Try all hardware and 1 to 256 devices, unless given.")
+        bool,
+        typer.Option(
+            "--sweep",
+            help="Compare all known hardware and 1 to 256 devices. --hardware and --devices "
+            "narrow the comparison.",
+        ),
     ] = False,
     memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="A budget for each device.")
+        float | None,
+        typer.Option(metavar="GB", help="The most memory that the job may use on each device."),
     ] = None,
-    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="COL", help="The column to predict.")] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="COL", help="A column to leave out.")
+        list[str] | None,
+        typer.Option(metavar="COL", help="Leave this column out of the model. Can be repeated."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help=f"{list_families()}.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Rows per step, on all devices.")] = None,
-    config: Annotated[str | None, typer.Option(help="Settings in TOML, as for train.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help=f"{list_families()}. The default is deepfm.")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The number of rows in each step, on all devices together."),
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A TOML file of settings, as for `oarlock train`."),
+    ] = None,
     profile: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Compare with this, not a run's own profile.")
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Compare the plan with this profile. By default a run is compared with its own.",
+        ),
     ] = None,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write plots.")] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write an HTML page with plots.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether a job will fit on some hardware, and how fast it will be."""
+    """Estimate the memory and the speed of a job on some hardware."""
     from oarlock._base import remote
     from oarlock.cost.devices import CATALOGUE, resolve
     from oarlock.embedding import planner

@@ -6,14 +6,13 @@ are their help.
 
 import contextlib
 import json
-import shlex
 import threading
 from typing import Annotated
 
 import typer
 
 from oarlock._base.checks import check_choice, check_integer, printable
-from oarlock.cli._common import Json, note
+from oarlock.cli._common import Json, note, print_command
 from oarlock.cli._flags import Command
 
 app = typer.Typer(
@@ -22,21 +21,35 @@ app = typer.Typer(
     help="Capture profiles, and see where the time went.",
 )
 
-_PROFILE_HELP = "An .xplane.pb file, a Chrome trace, or a folder, for its latest capture."
+_PROFILE_HELP = "An .xplane.pb file, a Chrome trace, or a folder, whose latest profile is read."
 _Workers = Annotated[
-    list[str], typer.Argument(metavar="HOST:PORT...", help="Each worker's profile server.")
+    list[str],
+    typer.Argument(metavar="HOST:PORT", help="The address of each process's profile server."),
 ]
-_Out = Annotated[str, typer.Option(help="It goes under this folder's plugins/profile/.")]
-_Top = Annotated[int, typer.Option(help="Rows in each table.")]
+_Out = Annotated[
+    str, typer.Option(metavar="FOLDER", help="Write the profile under FOLDER/plugins/profile/.")
+]
+_Top = Annotated[
+    int, typer.Option(metavar="N", help="The number of rows in each table of the output.")
+]
 
 
 @app.command("capture", cls=Command)
 def _capture(
     workers: _Workers,
     out: _Out = ".",
-    duration: Annotated[float, typer.Option(help="In seconds, up to 60.")] = 2.0,
-    attempts: Annotated[int, typer.Option(help="How often to try while nothing runs.")] = 3,
-    python: Annotated[bool, typer.Option("--python", help="Record Python's calls too.")] = False,
+    duration: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to record, up to 60 seconds.")
+    ] = 2.0,
+    attempts: Annotated[
+        int,
+        typer.Option(
+            metavar="N", help="How many times to try, if the job runs nothing during a capture."
+        ),
+    ] = 3,
+    python: Annotated[
+        bool, typer.Option("--python", help="Also record calls of Python functions.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Profile a running job. Ctrl-C ends the capture early, and keeps it."""
@@ -56,17 +69,17 @@ def _capture(
 
 @app.command("start", cls=Command)
 def _start(workers: _Workers) -> None:
-    """Have a running job keep its recent past, for snapshots."""
+    """Start continuous recording in a running job, for later snapshots."""
     from oarlock.profiler import start_continuous
 
     start_continuous(workers)
-    print("Recording, until `oarlock profile stop`. To fetch the recent past:")
-    print(f"  {shlex.join(['oarlock', 'profile', 'snapshot', *workers])}")
+    introduction = "Recording, until `oarlock profile stop`. To fetch the recent past:"
+    print_command(introduction, "profile", "snapshot", *workers)
 
 
 @app.command("snapshot", cls=Command)
 def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None:
-    """Fetch what a job has kept since `start` or the last snapshot."""
+    """Fetch what a job has recorded since `start` or the last snapshot."""
     from oarlock.profiler.capturing.snapshots import fetch_snapshot
 
     paths, warnings = fetch_snapshot(workers, out)
@@ -82,7 +95,7 @@ def _snapshot(workers: _Workers, out: _Out = ".", as_json: Json = False) -> None
 
 @app.command("stop", cls=Command)
 def _stop(workers: _Workers) -> None:
-    """End what `start` began. The job goes on."""
+    """Stop continuous recording. The job keeps running."""
     from oarlock.profiler import stop_continuous
 
     stop_continuous(workers)
@@ -91,8 +104,10 @@ def _stop(workers: _Workers) -> None:
 @app.command("monitor", cls=Command)
 def _monitor(
     workers: _Workers,
-    duration: Annotated[float, typer.Option(help="Of each sample, in seconds.")] = 1.0,
-    samples: Annotated[int, typer.Option(help="How many to take.")] = 100,
+    duration: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The length of each sample.")
+    ] = 1.0,
+    samples: Annotated[int, typer.Option(metavar="N", help="The number of samples to take.")] = 100,
 ) -> None:
     """Show a running job's step time, input wait and idle time."""
     from oarlock.profiler.capturing.client import monitor
@@ -107,18 +122,28 @@ def _monitor(
 
 @app.command("report", cls=Command)
 def _report(
-    path: Annotated[str, typer.Argument(help=_PROFILE_HELP)],
+    path: Annotated[str, typer.Argument(metavar="PATH", help=_PROFILE_HELP)],
     by: Annotated[
         list[str] | None,
-        typer.Option(help="A table to show: op, line, framework, category or program."),
+        typer.Option(
+            metavar="VIEW",
+            help="Group the time by op, line, framework, category or program. Can be repeated.",
+        ),
     ] = None,
     top: _Top = 10,
     hardware: Annotated[
-        str | None, typer.Option(help="For the roofline: local, a name such as h100, or a file.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The hardware whose peak rates to compare with: local, a name such as h100, "
+            "or a TOML file.",
+        ),
     ] = None,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write an HTML page.")
+    ] = None,
     chrome_trace: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Also write a trace for Perfetto.")
+        str | None, typer.Option(metavar="FILE", help="Also write a trace that Perfetto opens.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -141,12 +166,14 @@ def _report(
 
 @app.command("diff", cls=Command)
 def _diff(
-    before: Annotated[str, typer.Argument(help=_PROFILE_HELP)],
-    after: Annotated[str, typer.Argument(help="Another.")],
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help=_PROFILE_HELP)],
+    after: Annotated[
+        str, typer.Argument(metavar="AFTER", help="The profile to compare with the first.")
+    ],
     top: _Top = 10,
     as_json: Json = False,
 ) -> None:
-    """Show what got slower, and what got faster."""
+    """Compare two profiles, and show what got slower or faster."""
     from oarlock.profiler import diff
 
     check_integer("--top", top, 1)
@@ -157,14 +184,30 @@ def _diff(
 @app.command("serve", cls=Command)
 def _serve(
     folder: Annotated[
-        str, typer.Argument(help="The captures are under its plugins/profile/.")
+        str,
+        typer.Argument(
+            metavar="FOLDER", help="The folder whose plugins/profile/ has the profiles."
+        ),
     ] = ".",
-    address: Annotated[str, typer.Option(help="A port on loopback, or HOST:PORT.")] = "8466",
+    address: Annotated[
+        str,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="The address to listen on. A port alone listens on loopback.",
+        ),
+    ] = "8466",
     worker: Annotated[
-        list[str] | None, typer.Option(metavar="HOST:PORT", help="A job that clients may capture.")
+        list[str] | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The profile server of a job that clients may capture. Can be repeated.",
+        ),
     ] = None,
 ) -> None:
-    """Serve a folder's captures over gRPC. It runs tensorflow.ProfileAnalysis until Ctrl-C."""
+    """Serve a folder's profiles over gRPC, until Ctrl-C.
+
+    The service is TensorFlow's tensorflow.ProfileAnalysis.
+    """
     from oarlock.profiler.capturing.analysis_server import AnalysisServer
 
     with AnalysisServer(address, folder, worker or []) as server:
@@ -175,5 +218,5 @@ def _serve(
 
 def _announce(path: str) -> None:
     """Says where a capture is, and gives the command that reads it."""
-    print(f"Wrote {printable(path)}. To see where the time went:")
-    print(f"  {printable(shlex.join(['oarlock', 'profile', 'report', path]))}")
+    introduction = f"Wrote {printable(path)}. To see where the time went:"
+    print_command(introduction, "profile", "report", path)

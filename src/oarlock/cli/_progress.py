@@ -1,6 +1,7 @@
 """What `oarlock train` shows while it runs."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import jax
@@ -91,7 +92,8 @@ class TrainingDisplay(Hook, Observer):
         if trainer.step:
             self._print(f"Resuming from step {trainer.step:,}.")
         elif stage.config.init_from is not None:
-            self._print(f"Starting from the weights of {stage.config.init_from}.")
+            earlier = stage.config.init_from.removeprefix(os.getcwd() + os.sep)
+            self._print(f"Starting from the weights of {earlier}.")
         self._bar.start()
 
         hooks: list[Hook] = [self] if self._profile_server is None else [self._profile_server, self]

@@ -1,45 +1,59 @@
-"""`oarlock recommend`, and what `train` and `evaluate` do and print for a recommender."""
+"""`oarlock recommend`, and what `oarlock train` does and prints for a recommender."""
 
 import json
 import os
-import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from oarlock._base.checks import printable
-from oarlock.cli._common import IncludeSeen, Run, note, open_model
+from oarlock.cli._common import IncludeSeen, Run, note, open_model, print_command
+from oarlock.cli._figures import recommender_lines
 from oarlock.cli._flags import Command
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    from oarlock._base.types import JsonObject
     from oarlock.fitting.recommending import Settings
 
 app = typer.Typer()
-
-_TITLES = {"recall": "Recall", "ndcg": "NDCG", "hit_rate": "Hit rate"}
 
 
 @app.command("recommend", cls=Command)
 def _recommend(
     run: Run,
-    out: Annotated[str, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+    ],
     users: Annotated[
-        list[str] | None, typer.Argument(help="Files with the user's column. Without them, all.")
+        list[str] | None,
+        typer.Argument(
+            metavar="USERS",
+            help="Files that list the users to recommend to. The default is the users of "
+            "--history, or else all users of the training data.",
+        ),
     ] = None,
-    k: Annotated[int, typer.Option("-k", help="How many items each user gets.")] = 10,
+    k: Annotated[
+        int, typer.Option("-k", min=1, metavar="N", help="How many items each user gets.")
+    ] = 10,
     history: Annotated[
-        list[str] | None, typer.Option(help="A file of events since training, also of new users.")
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="A file of events that happened after training. It may have new users. Can be "
+            "repeated.",
+        ),
     ] = None,
     candidates: Annotated[
-        list[str] | None, typer.Option(help="A file of the only items to choose from.")
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="Recommend only the items in this file. Can be repeated."
+        ),
     ] = None,
     include_seen: IncludeSeen = False,
 ) -> None:
-    """Write each user's best items, from a model trained with --user and --item."""
+    """Write each user's top items, from a recommender."""
     from oarlock.models.retrieval.model import Recommender
     from oarlock.serving.recommending import write_recommendations
 
@@ -81,7 +95,7 @@ def train(
     result = train_recommender(data, out, settings, mesh, join, checkpoint_every, show).validation
     if jax.process_index() > 0:
         return
-    write_page(RunFolder(out))
+    show(f"Wrote {write_page(RunFolder(out))}.")
     if as_json:
         print(json.dumps(result))
         return
@@ -89,16 +103,8 @@ def train(
     if result["users"]:
         print(
             "On the held-out events, before it learned them:",
-            *figure_lines(result, result["k"]),
+            *recommender_lines(result, result["k"]),
             sep="\n  ",
         )
-    command = ["oarlock", "recommend", out, "--out", os.path.join(out, "recommendations.csv")]
-    print(f"Next, list each user's top ten:\n  {printable(shlex.join(command))}")
-
-
-def figure_lines(figures: "JsonObject", k: int) -> list[str]:
-    """Shows a recommender's figures beside those of the popular items."""
-    return [f"{figures['users']:,} users"] + [
-        f"{f'{title}@{k}':<13} {figures[name]:.4f}  (popular items: {figures['popular'][name]:.4f})"
-        for name, title in _TITLES.items()
-    ]
+    file = os.path.join(out, "recommendations.csv")
+    print_command("Next, list each user's top ten:", "recommend", out, "--out", file)

@@ -12,12 +12,15 @@ app = typer.Typer()
 
 @app.command("report", cls=Command)
 def _report(
-    run: Annotated[str, typer.Argument(help="The folder of `oarlock train`, or of a Trainer.")],
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A folder that `oarlock train` or a Trainer wrote.")
+    ],
     out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Where to write, if not RUN/report.html.")
+        str | None,
+        typer.Option(metavar="FILE", help="The file to write, by default RUN/report.html."),
     ] = None,
 ) -> None:
-    """Write one offline page on a run, finished or not."""
+    """Write the HTML report of a run, whether or not it has finished."""
     from oarlock.fitting.report import write_page
     from oarlock.fitting.run_folder import RunFolder
 

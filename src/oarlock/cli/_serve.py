@@ -1,4 +1,4 @@
-"""`oarlock serve`."""
+"""`oarlock serve`: its flags and its token. `serving.http` does the work."""
 
 import os
 from typing import Annotated
@@ -14,24 +14,62 @@ _TOKEN_VARIABLE = "OARLOCK_TOKEN"
 
 @app.command("serve", cls=Command)
 def _serve(
-    model: Annotated[str, typer.Argument(help="An export, or a folder of them named 1, 2, ...")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="An export, or a folder of exports named 1, 2 and so on, of which the highest "
+            "is served.",
+        ),
+    ],
     name: Annotated[
-        str | None, typer.Option(help="The model's name in the routes. [default: its folder's]")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The model's name in URLs, by default the name of its folder."
+        ),
     ] = None,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8501,
-    max_rows: Annotated[int, typer.Option(min=1, help="In one request.")] = 10_000,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="In one request.")] = 2**23,
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST",
+            help="The address to listen on. Use 0.0.0.0 to let other machines connect.",
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help="The port to listen on. Use 0 to take any free port.",
+        ),
+    ] = 8501,
+    max_rows: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Refuse a request with more rows.")
+    ] = 10_000,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Refuse a request with a larger body.")
+    ] = 2**23,
     max_queued_rows: Annotated[
-        int, typer.Option(min=1, help="Refuse requests while this many rows wait.")
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Refuse new requests while this many rows wait to be scored."
+        ),
     ] = 20_000,
     read_timeout: Annotated[
-        float, typer.Option(min=0.1, max=3600, help="Seconds in which a request must arrive.")
+        float,
+        typer.Option(
+            min=0.1,
+            max=3600,
+            metavar="SECONDS",
+            help="Close a connection whose request takes longer than this to arrive.",
+        ),
     ] = 30,
 ) -> None:
-    """Answer TensorFlow Serving's and the Open Inference Protocol's requests over HTTP.
+    """Serve an exported model over HTTP.
 
-    If the variable OARLOCK_TOKEN is set, requests must have it as a bearer token.
+    The server speaks TensorFlow Serving's REST API and the Open Inference Protocol. If the
+    environment variable OARLOCK_TOKEN is set, requests must send its value as a bearer token.
     """
     from oarlock.serving.http import Limits, serve
 

@@ -2,9 +2,6 @@
 
 import json
 import os
-import shlex
-import shutil
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +19,7 @@ from oarlock.cli._common import (
     Rank,
     Restarts,
     StallLimit,
+    print_command,
 )
 from oarlock.cli._figures import summary_lines
 from oarlock.cli._flags import Command
@@ -37,62 +35,147 @@ app = typer.Typer()
 def _train(
     context: typer.Context,
     data: Data,
-    out: Annotated[str, typer.Option(help="A new folder, or that of a run to resume.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="RUN", help="A new folder for the model, or the folder of a run to resume."
+        ),
+    ],
     label: Annotated[
-        list[str] | None, typer.Option(help="The column to predict. Repeat it for several.")
+        list[str] | None,
+        typer.Option(
+            metavar="COL",
+            help="The column to predict. Repeat the flag to predict several with one model.",
+        ),
     ] = None,
     user: Annotated[
-        str | None, typer.Option(help="For a recommender, which has no label: the user's column.")
+        str | None,
+        typer.Option(
+            metavar="COL",
+            help="To train a recommender, which needs no --label: the column with the user.",
+        ),
     ] = None,
-    item: Annotated[str | None, typer.Option(help="For a recommender: the item's column.")] = None,
+    item: Annotated[
+        str | None, typer.Option(metavar="COL", help="For a recommender: the column with the item.")
+    ] = None,
     time: Annotated[
-        str | None, typer.Option(help="For a recommender: the column that orders the events.")
+        str | None,
+        typer.Option(
+            metavar="COL",
+            help="For a recommender: the column with each event's time. Without it, the order "
+            "of events is not used.",
+        ),
     ] = None,
     join: Annotated[
         list[str] | None,
         typer.Option(
-            help="A side file, such as one of users, to join on the column that it shares."
+            metavar="FILE",
+            help="Add the columns of this file, such as a table of users, by joining on the "
+            "column that it shares with the data. Can be repeated.",
         ),
     ] = None,
     task: Annotated[
         str | None,
-        typer.Option(help="binary, multiclass or regression, if the label leaves doubt."),
+        typer.Option(
+            metavar="TASK",
+            help="binary, multiclass or regression. By default it is inferred from the label.",
+        ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help=f"{list_families()}.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help=f"{list_families()}. The default is deepfm.")
+    ] = None,
     validation: Annotated[
         list[str] | None,
-        typer.Option("--eval", help="Validate on this file, not on rows that are held out."),
+        typer.Option(
+            "--eval",
+            metavar="FILE",
+            help="Validate on this file instead of holding rows out. Can be repeated.",
+        ),
     ] = None,
     split_by: Annotated[
-        str | None, typer.Option(help="Validate on this column's latest rows, or on whole groups.")
+        str | None,
+        typer.Option(
+            metavar="COL",
+            help="Hold out rows by this column: the latest rows if it is a time, and otherwise "
+            "whole groups, such as users.",
+        ),
     ] = None,
     split: Annotated[
         str | None,
-        typer.Option(help="latest, groups or random. Dated rows take latest, and others random."),
+        typer.Option(
+            metavar="KIND",
+            help="Which rows to hold out for validation: latest, groups or random. The default "
+            "is latest if the rows have a time, and otherwise random.",
+        ),
     ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
-    weight: Annotated[str | None, typer.Option(help="The column with each row's weight.")] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL", help="Leave this column out of the model. Can be repeated."),
+    ] = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="COL", help="The column with each row's weight.")
+    ] = None,
     negative_rate: Annotated[
         float | None,
-        typer.Option(help="The share of the negative rows that the data kept, to correct for."),
+        typer.Option(
+            metavar="SHARE",
+            help="If negative rows were downsampled, the share of them that was kept, such as "
+            "0.1. Predictions are corrected for it.",
+        ),
     ] = None,
     config: Annotated[
-        str | None, typer.Option(help="Settings in TOML, such as another run's config.toml.")
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A TOML file of settings, such as another run's config.toml. Flags override it.",
+        ),
     ] = None,
-    epochs: Annotated[int | None, typer.Option(help="Stop after this many at the latest.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Rows per step.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For the split, weights and order.")] = None,
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The most passes over the data. Training stops sooner if validation no longer "
+            "improves.",
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="The number of rows in each training step.")
+    ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The random seed for the split, the initial weights and the shuffling.",
+        ),
+    ] = None,
     init_from: Annotated[
-        str | None, typer.Option(help="Update this run's model with the new rows.")
+        str | None,
+        typer.Option(
+            metavar="RUN",
+            help="Update the model of this earlier run. Give only the rows that it has not seen.",
+        ),
     ] = None,
     checkpoint_every: Annotated[
-        str, typer.Option(metavar="STEPS", help="Or a time, such as 30s. The best is always saved.")
+        str,
+        typer.Option(
+            metavar="PERIOD",
+            help="How often to save: a number of steps, or a time such as 30s. The best epoch "
+            "is always saved.",
+        ),
     ] = "10m",
     profile: Annotated[
-        bool, typer.Option("--profile", help="Profile 20 steps, for `oarlock profile report RUN`.")
+        bool,
+        typer.Option(
+            "--profile",
+            help="Record a profile of 20 steps, to read with `oarlock profile report RUN`.",
+        ),
     ] = False,
     profile_server: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve `oarlock profile capture`.")
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Listen at this address, so that `oarlock profile capture` can profile the run.",
+        ),
     ] = None,
     processes: Processes = None,
     devices: Devices = None,
@@ -103,7 +186,11 @@ def _train(
     stall_limit: StallLimit = 600,
     as_json: Json = False,
 ) -> None:
-    """Train a model that predicts a column, or a recommender. Run it again to resume."""
+    """Train a model that predicts a column, or a recommender.
+
+    Give --label to predict a column, or --user and --item to recommend items. All other settings
+    have defaults that follow from the data. If training is stopped, the same command resumes it.
+    """
     from oarlock.runtime.supervisor import Layout, supervise
 
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
@@ -190,20 +277,12 @@ def _print_ending(
         *summary_lines(result),
         sep="\n  ",
     )
-    # The environment that holds the command need not be active.
-    program = ["oarlock"] if shutil.which("oarlock") else [sys.executable, "-m", "oarlock"]
     if has_profile:
-        command = [*program, "profile", "report", out]
-        print(f"To see where the time went:\n  {printable(shlex.join(command))}")
-    command = [
-        *program,
-        "predict",
-        out,
-        example_file,
-        "--out",
-        os.path.join(out, "predictions.csv"),
-    ]
-    print(f"Next, score this or any other file:\n  {printable(shlex.join(command))}")
+        print_command("To see where the time went:", "profile", "report", out)
+    file = os.path.join(out, "predictions.csv")
+    print_command(
+        "Next, score this or any other file:", "predict", out, example_file, "--out", file
+    )
 
 
 def _check_eval_files(arguments: list[str], data: list[str]) -> None:

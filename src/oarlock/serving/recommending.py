@@ -1,7 +1,6 @@
 """Writes a recommender's lists to a file, a part at a time, for `oarlock recommend`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from oarlock.data.cells import TEXT, Cells
 from oarlock.data.sources import ReadHints, check_destination, open_sources, open_writer
 from oarlock.models.retrieval.events import NO_VALUES, UNKNOWN, Vocabulary, read_columns, times_of
 from oarlock.models.retrieval.model import POPULAR, RANK, SCORE, Audience, Recommender
+from oarlock.serving.scoring import check_is_no_input
 
 
 def write_recommendations(
@@ -40,8 +40,7 @@ def write_recommendations(
 
     def read(files: Sequence[str], names: list[str], optional: str | None = None) -> list[Cells]:
         with open_sources(files, ReadHints(names)) as sources:
-            if any(out == source.name or source.is_file(Path(out).resolve()) for source in sources):
-                raise ValueError(f"--out would overwrite the input {out}. Choose another name.")
+            check_is_no_input(out, sources)
             if optional is not None and all(optional in source for source in sources):
                 names = [*names, optional]
             return read_columns(sources, names)

@@ -53,7 +53,7 @@ def evaluate(
     """
     head = model.schema.head
     if group_by and not isinstance(head, BinaryHead):
-        raise ValueError("--group-by gives an AUC, which is for one label of two classes.")
+        raise ValueError("group_by gives an AUC, which needs one label of two classes.")
     # The stored constant is for the training rows as given, and predictions are for the full log.
     constant = with_negatives_scaled(model.schema.constant, 1 / model.architecture.negative_rate)
     evaluator = Evaluator(head, constant)
@@ -110,9 +110,7 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
         for name in keep:
             if name.casefold() in map(str.casefold, output_types):
                 raise ValueError(f"The output has a column {name!r} of its own. Rename yours.")
-        # Unlike the system, `resolve` also follows a path through a folder that is not there yet.
-        if any(out == source.name or source.is_file(Path(out).resolve()) for source in sources):
-            raise ValueError(f"--out would overwrite the input {out}. Choose another name.")
+        check_is_no_input(out, sources)
 
         file_schema = pa.schema(dict.fromkeys(keep, TEXT) | output_types)
         chunks = read_chunks(
@@ -125,6 +123,13 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
                 write(pa.table([*kept, *head.output_columns(outputs)], schema=file_schema))
                 rows += len(outputs)
     return rows
+
+
+def check_is_no_input(out: str, sources: Iterable[Source]) -> None:
+    """Refuses an output file that is also being read."""
+    # Unlike the system, `resolve` also follows a path through a folder that is not there yet.
+    if any(out == source.name or source.is_file(Path(out).resolve()) for source in sources):
+        raise ValueError(f"--out would overwrite the input {out}. Choose another name.")
 
 
 def compute_outputs(model: ReadyModel, data: Data) -> Floats:
