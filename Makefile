@@ -8,7 +8,7 @@ KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/ke
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test test-all test-newest pytest lint format sanitize installs benchmark quality whole-job retraining tpu-compile \
+.PHONY: install demo test test-all test-newest pytest lint docs format sanitize installs benchmark quality whole-job retraining tpu-compile \
 	serving cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
@@ -40,7 +40,11 @@ flights.csv: | install
 demo: install flights.csv
 	$(BIN)/oarlock train flights.csv --label late --out runs/flights
 
-lint: install $(VENV)/.tools
+# The manual, in build/site. The variable leaves out the theme's note on its successor.
+docs: $(VENV)/.tools
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
+
+lint: install $(VENV)/.tools docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

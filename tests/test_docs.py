@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import oarlock
+import oarlock.testing
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -56,3 +59,18 @@ def test_names_and_keywords_on_the_capabilities_page_exist():
         for name, arguments in uses
         if not exists(f"oarlock{name}", re.findall(r"(\w+)=", arguments))
     ] == []
+
+
+def public_objects(module):
+    for name in module.__all__:
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from public_objects(value)
+        else:
+            yield f"{module.__name__}.{name}", value
+
+
+def test_the_api_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/api/*.md"))
+    listed = [pkgutil.resolve_name(name) for name in re.findall(r"^::: (.*)", text, re.MULTILINE)]
+    public = [*public_objects(oarlock), *public_objects(oarlock.testing)]
+    assert [name for name, value in public if value not in listed] == []

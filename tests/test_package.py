@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+#: The Python blocks of each are one program. The tutorials have their own test.
+WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text() and p.parent.name != "tutorials"]
 
 
 def run_python(code):
@@ -30,9 +32,7 @@ print(len(jax.devices("cpu")), "duckdb" in sys.modules)
     assert run_python(code) == "3 False"
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     # These set JAX up, define tests, or read the project's own files.
