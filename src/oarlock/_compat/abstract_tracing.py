@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, valid_jaxtype
+from jax.extend.core import ClosedJaxpr, Literal, Var, valid_jaxtype
 from jax.interpreters import partial_eval
 
 from oarlock._compat.jaxprs import opened
@@ -22,12 +22,12 @@ def trace(function: Callable[..., object], arrays: Sequence[object]) -> ClosedJa
     return jax.jit(function).trace(*arrays).lojax.jaxpr
 
 
-def without_dead_code(closed: ClosedJaxpr) -> tuple[Jaxpr, list[jax.Array]]:
-    """The equations that some result depends on, and their constants. All arguments are kept."""
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The equations that some result depends on. All arguments and constants are kept."""
     jaxpr, constants = opened(closed)
     used_outputs = [True] * len(jaxpr.outvars)
     pruned, _ = partial_eval.dce_jaxpr(jaxpr, used_outputs, instantiate=True)
-    return pruned, constants
+    return ClosedJaxpr(pruned, constants)
 
 
 def donated_arguments(closed: ClosedJaxpr) -> set[int]:

@@ -90,7 +90,9 @@ class _Builder:
 
     def build(self, traced: Traced) -> Graph:
         """The graph of a whole function."""
-        inputs = [self._factory.value(variable) for variable in traced.jaxpr.invars]
+        inputs = [
+            self._factory.value(variable) for variable in jaxprs.opened(traced.jaxpr)[0].invars
+        ]
         for value, name, array in zip(inputs, traced.names, traced.arrays, strict=True):
             split = split_of(getattr(array, "sharding", None))
             value.name = name
@@ -99,7 +101,7 @@ class _Builder:
             if split:
                 self._is_sharded = True
         with self._filling(Graph(inputs)) as graph:
-            graph.outputs = self._inline(traced.jaxpr, inputs, Origin(), traced.constants)
+            graph.outputs = self._inline(traced.jaxpr, inputs, Origin())
         graph.in_place = pair_donations(inputs, graph.outputs, traced.donated)
         for output, donor in graph.in_place.items():
             if not graph.outputs[output].split:
@@ -123,16 +125,12 @@ class _Builder:
         return node.outputs
 
     def _inline(
-        self,
-        closed: Jaxpr | ClosedJaxpr,
-        inputs: Sequence[Value],
-        caller: Origin,
-        constants: Sequence[object] = (),
+        self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Value], caller: Origin
     ) -> list[Value]:
-        """Adds all of a jaxpr's equations. An open jaxpr needs the values of its `constants`."""
-        jaxpr, closed_over = jaxprs.opened(closed)
+        """Adds all of a jaxpr's equations."""
+        jaxpr, constants = jaxprs.opened(closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, array in zip(jaxpr.constvars, [*constants, *closed_over], strict=True):
+        for variable, array in zip(jaxpr.constvars, constants, strict=True):
             constant = self._factory.constant(variable, array)
             values[variable] = self.constants.setdefault(id(array), constant)
 

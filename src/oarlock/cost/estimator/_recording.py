@@ -20,7 +20,7 @@ def record_body_counts(traced: Traced, arrays: Sequence[jax.Array]) -> BodyCount
     """The counts of one call on `arrays`. A function without a while or a cond is not run."""
     recorder = _Recorder()
     if any(map(_has_dynamic_control_flow, traced.jaxpr.eqns)):
-        recorder.run(traced.jaxpr, arrays, traced.constants)
+        recorder.run(traced.jaxpr, arrays)
     return {
         equation_id: [Fraction(runs, tally.reached) for runs in tally.body_runs]
         for equation_id, tally in recorder.tallies.items()
@@ -53,15 +53,10 @@ class _Recorder:
     def __init__(self) -> None:
         self.tallies: dict[int, _Tally] = {}
 
-    def run(
-        self,
-        closed: Jaxpr | ClosedJaxpr,
-        inputs: Sequence[jax.Array],
-        constants: Sequence[jax.Array] = (),
-    ) -> list[jax.Array]:
-        """The results of a jaxpr. An open one needs the values of its `constants`."""
-        jaxpr, closed_over = jaxprs.opened(closed)
-        values = dict(zip(jaxpr.constvars, [*constants, *closed_over], strict=True))
+    def run(self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """The results of a jaxpr."""
+        jaxpr, constants = jaxprs.opened(closed)
+        values = dict(zip(jaxpr.constvars, constants, strict=True))
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(variable: Var | Literal) -> jax.Array:

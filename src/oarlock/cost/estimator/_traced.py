@@ -26,8 +26,7 @@ class Traced:
         names: What reports call each of `arrays`, such as "argument 0/weights".
         argnums: For each of `arrays`, the position of the argument that it is a leaf of.
         donated: The positions in `arrays` of those that are donated.
-        jaxpr: That of `function`, without dead code.
-        constants: The values of the jaxpr's constants.
+        jaxpr: The closed jaxpr of `function`, without dead code.
     """
 
     def __init__(
@@ -58,7 +57,7 @@ class Traced:
         for name, array in zip(self.names, self.arrays, strict=True):
             _check_shape(name, array)
         closed = abstract_tracing.trace(function, self.arrays)
-        self.jaxpr, self.constants = abstract_tracing.without_dead_code(closed)
+        self.jaxpr = abstract_tracing.without_dead_code(closed)
         self.argnums: list[int] = [path[0].idx for path in paths]
         donated = self._leaves_of(donated_argnums)
         # JAX ignores the donations of a jitted function that is called by another.
