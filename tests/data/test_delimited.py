@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oarlock.data.sources import Cursor, ReadHints, open_sources
-from oarlock.data.sources._parsing import Parser, RowError
+from oarlock.data.sources._parsing import Parser, Quoting, RowError
 from tests.data.tables import read
 
 
@@ -84,6 +84,32 @@ def test_sparks_escapes(tmp_path):
     assert as_written(tmp_path / "t.csv") == [['say "hi", go', "C:\\dir"], ['5"', "x\\,y"]]
 
 
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        (r'"x\\y",1', r'"5\"",1', [["x\\y", "1"], ['5"', "1"]]),
+        (r'"x\\y",1', r'"C:\",1', [["x\\\\y", "1"], ["C:\\", "1"]]),
+        (r'"x""y",1', r'"5\"",1', [['x"y', "1"], ['5"', "1"]]),
+        (r'"5\"",1', r'"C:\",1', "at line 32: a quote that opens a cell is not closed"),
+        ('"x\ty\nz"\t1', '"x\ny"\t1', [["x\ty\nz", "1"], ["x\ny", "1"]]),
+        (' "x"\t""', '"x\ny"\t1', [["x", None], ["x\ny", "1"]]),
+        (' "x"\t""', '"x\t1', [["x", None], ['"x', "1"]]),
+        ('"x" y\t1', '"x\ny"\t1', "at line 32: a row must have 2 cells"),
+    ],
+)
+def test_the_whole_file_tells_how_it_quotes(tmp_path, monkeypatch, first, last, expected):
+    delimiter = "\t" if "\t" in first else ","
+    lines = [f"a{delimiter}b", first, *[f"7{delimiter}8"] * 29, last]
+    (path := tmp_path / "t.txt").write_text("\n".join(lines))
+    for block_bytes, part_bytes in (1000, 1000), (5, 1000), (37, 1000), (1000, 11):
+        monkeypatch.setattr("oarlock.data.sources._parsing._BLOCK_BYTES", block_bytes)
+        if isinstance(expected, str):
+            with pytest.raises(ValueError, match=expected):
+                in_parts(path, part_bytes)
+        else:
+            assert in_parts(path, part_bytes) == [expected[0], *[["7", "8"]] * 29, expected[1]]
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_the_line_of_a_bad_row_is_counted_across_blocks(tmp_path, small_blocks, end):
     for good_rows in range(20, 30):
@@ -99,7 +125,7 @@ def test_a_huge_cell_of_many_lines_is_refused_before_its_end_is_read(monkeypatch
     monkeypatch.setattr("oarlock.data.sources._parsing._BLOCK_BYTES", 2**20)
     stream = io.BytesIO(b'1,x\n2,"' + b"line\n" * 2_000_000 + b'"\n')
     with pytest.raises(RowError, match="over the limit"):
-        list(Parser(",", 2, [0, 1], Cursor()).tables(stream))
+        list(Parser(",", 2, [0, 1], Cursor(), lambda: Quoting.DOUBLED).tables(stream))
     assert stream.tell() <= 2**22
 
 

@@ -70,12 +70,9 @@ class Cells:
         return Cells(self.values, self.codes[rows])
 
     def compacted(self) -> "Cells":
-        """Drops the values that no row has, so that no work is spent on them."""
-        is_used = self.counts > 0
-        if is_used.all():
-            return self
-        new_codes = np.cumsum(is_used, dtype=np.int32) - 1
-        return Cells(self.array.filter(is_used), new_codes.take(self.codes))
+        """Keeps only the values that some row has, in the order of their first rows."""
+        used = pa.array(self.codes).dictionary_encode()
+        return Cells(self.array.take(used.dictionary), used.indices.to_numpy())
 
     @functools.cached_property
     def array(self) -> pa.Array:
@@ -197,12 +194,12 @@ def count_rows(chunk: Chunk) -> int:
 
 
 def select_rows(chunk: Chunk, rows: Mask | Integers) -> Chunk:
-    positions = np.flatnonzero(rows) if rows.dtype == bool else rows
-    selected = {name: Cells(x.values, x.codes.take(positions)) for name, x in chunk.items()}
+    count = np.count_nonzero(rows) if rows.dtype == bool else len(rows)
     # Most rows have most of the values, and then it does not pay to look for the others.
-    if chunk and len(positions) < count_rows(chunk) / 2:
-        return {name: cells.compacted() for name, cells in selected.items()}
-    return selected
+    if not chunk or count >= count_rows(chunk) / 2:
+        return {name: cells[rows] for name, cells in chunk.items()}
+    positions = np.flatnonzero(rows) if rows.dtype == bool else rows
+    return {name: cells[positions].compacted() for name, cells in chunk.items()}
 
 
 def evenly_spaced(rows: int, max_rows: int) -> NDArray[np.intp]:

@@ -1,6 +1,6 @@
 """Keeps parsed rows on disk by column, so that files are parsed once however often they are read.
 
-Each column of each chunk is one Arrow IPC stream in a scratch file, so it can be read alone.
+Each column of each chunk has its own range of a scratch file, so it can be read alone.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,7 +38,7 @@ class ColumnStore:
         self._samples: dict[tuple[str, int], Cells] = {}
         self.rows = 0
         for chunk in chunks:
-            extents = {name: file.append(pack_cells([cells])) for name, cells in chunk.items()}
+            extents = {name: file.append(pack_cells(cells)) for name, cells in chunk.items()}
             end = self.rows + count_rows(chunk)
             self._chunks.append(_StoredChunk(slice(self.rows, end), extents))
             self.rows = end
@@ -50,7 +50,7 @@ class ColumnStore:
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[slice, Chunk]]:
         """Yields the named columns a chunk at a time, each with its range of row numbers."""
         for rows, extents in self._chunks:
-            yield rows, {name: unpack_cells(self._file.read(extents[name]))[0] for name in names}
+            yield rows, {name: unpack_cells(self._file.read(extents[name])) for name in names}
 
     def column(self, name: str) -> Iterator[Cells]:
         """Yields one column a chunk at a time."""
@@ -60,7 +60,7 @@ class ColumnStore:
         """Replaces a column's distinct values by `spell` of them."""
         for chunk, cells in zip(self._chunks, self.column(name), strict=True):
             spelled = Cells.from_arrow(spell(cells.array))[cells.codes]
-            chunk.extents[name] = self._file.append(pack_cells([spelled]))
+            chunk.extents[name] = self._file.append(pack_cells(spelled))
 
     def draw_rows(
         self, seed: int, num_columns: int | None = None, max_rows: int | None = None
@@ -89,8 +89,12 @@ class ColumnStore:
         return dict(zip(names, columns, strict=True))
 
     def take_column(self, name: str, row_numbers: NDArray[np.int64]) -> Cells:
-        parts = []
+        values, codes = [], []
+        num_values = 0
         for rows, chunk in self.chunks([name]):
             first, last = np.searchsorted(row_numbers, [rows.start, rows.stop])
-            parts.append(chunk[name][row_numbers[first:last] - rows.start].by_row())
-        return Cells.from_arrow(pa.chunked_array(parts))
+            part = chunk[name][row_numbers[first:last] - rows.start].compacted()
+            values.append(part.array)
+            codes.append(np.add(part.codes, num_values, dtype=np.intp))
+            num_values += len(part.values)
+        return Cells.from_arrow(pa.chunked_array(values))[np.concatenate(codes)]

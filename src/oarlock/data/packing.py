@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from oarlock.data.cells import Cells
+from oarlock.data.cells import TEXT, Cells
+
+_VALUES = pa.schema({"value": TEXT})
 
 
 def pack(arrays: Sequence[pa.Array]) -> pa.Buffer:
@@ -24,12 +26,13 @@ def unpack(data: bytes | NDArray[np.uint8]) -> list[pa.Array]:
     return [column.values for column in batch.columns]
 
 
-def pack_cells(columns: Sequence[Cells]) -> pa.Buffer:
-    codes = [pa.array(x.codes.astype(np.min_scalar_type(len(x.values)))) for x in columns]
-    return pack([cells.array for cells in columns] + codes)
+def pack_cells(cells: Cells) -> bytes:
+    """Writes the values and then the codes. It leaves out the schema, which is slow to parse."""
+    values = pa.RecordBatch.from_arrays([cells.array], schema=_VALUES).serialize()
+    return b"".join([values, cells.codes.astype(np.min_scalar_type(len(cells.values))).data])
 
 
-def unpack_cells(data: bytes) -> list[Cells]:
-    arrays = unpack(data)
-    codes = [array.to_numpy() for array in arrays[len(arrays) // 2 :]]
-    return list(map(Cells, arrays, codes))
+def unpack_cells(data: bytes) -> Cells:
+    stream = pa.BufferReader(data)
+    values = pa.ipc.read_record_batch(pa.ipc.read_message(stream), _VALUES).column(0)
+    return Cells(values, np.frombuffer(data, np.min_scalar_type(len(values)), -1, stream.tell()))

@@ -62,23 +62,13 @@ class ScratchFile:
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
-    def append(self, data: pa.Buffer | NDArray[np.uint8]) -> Extent:
+    def append(self, data: bytes | pa.Buffer | NDArray[np.uint8]) -> Extent:
         """Writes the bytes at the end of the file, and returns where they are."""
         start = self._file.tell()
         with explaining_full_disk():
             self._file.write(data.data if isinstance(data, np.ndarray) else data)
             self._file.flush()
         return Extent(start, len(data))
-
-    def append_batch(self, batch: pa.RecordBatch) -> Extent:
-        """Writes an Arrow batch with its schema and its dictionaries."""
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema) as stream:
-            stream.write_batch(batch)
-        return self.append(sink.getvalue())
-
-    def read_batch(self, extent: Extent) -> pa.RecordBatch:
-        return pa.ipc.open_stream(self.read(extent)).read_next_batch()
 
     def read(self, extent: Extent) -> bytes:
         return os.pread(self._file.fileno(), extent.size, extent.start)

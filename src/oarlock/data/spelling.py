@@ -34,6 +34,8 @@ _MISSING_WORDS = "", "na", "n/a", "#n/a", "nan", "-nan", "null"
 #: The spelling of some words, in whatever letter case they come. None is a missing value.
 _SPECIAL_WORDS = {"true": "true", "false": "false", "-0": "0"} | dict.fromkeys(_MISSING_WORDS)
 _LONGEST_SPECIAL_WORD = max(map(len, _SPECIAL_WORDS))
+#: Each of those words but the empty one has one of these, and numbers and many ids have none.
+_SPECIAL_WORD_BYTES = b"nNsSuU-"
 _is_simple_word = re.compile(r"[\w:/-]+", re.ASCII).fullmatch
 #: One missing value makes pandas write every integer of a column as 12.0.
 _WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$", re.ASCII)
@@ -120,7 +122,10 @@ def tidy(text: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, _WHOLE_FLOAT.pattern, r"\1")
 
     # Python is slow, so it gets only the special words and the text that is not ASCII.
-    is_short = pc.less_equal(pc.binary_length(text), _LONGEST_SPECIAL_WORD).fill_null(False)
+    lengths = pc.binary_length(text)
+    if is_ascii and pc.min(lengths).as_py() and not any(x in data for x in _SPECIAL_WORD_BYTES):
+        return text
+    is_short = pc.less_equal(lengths, _LONGEST_SPECIAL_WORD).fill_null(False)
     is_special = pc.is_in(pc.ascii_lower(text.filter(is_short)), pa.array(_SPECIAL_WORDS, TEXT))
     needs_python = pc.replace_with_mask(is_short, is_short, is_special)
     if not is_ascii:
@@ -177,7 +182,7 @@ def _expand_value(text: str | None) -> str | None:
 
 def _expand(text: pa.Array) -> pa.Array:
     """Applies `_expand_value` to each element."""
-    if b"e+" not in text_buffers(text).data:
+    if b"+" not in text_buffers(text).data:
         return text
     is_scientific = pc.match_substring_regex(text, _SCIENTIFIC.pattern).fill_null(False)
     expanded = pa.array(map(_expand_value, text.filter(is_scientific).to_pylist()), TEXT)

@@ -28,7 +28,7 @@ def write_files(folder):
     write("plain.csv", {100: ",,,\n", 500: ",,,\n"})
     write("long-row.csv", {500: "True,2024-01-01,u1,i1,more\n"})
     write("no-label.csv", {450: ",2024-01-01,u1,i1\n", 590: "True\n"})
-    # Only the start shows that quotes are escaped, which changes how the end is read.
+    # Only the start shows that quotes are escaped, and the process with the end has to know.
     write("escapes.csv", {5: 'True,2024-01-01,"u\\"1",i1\n', 500: 'True,2024-01-01,"u\\\\",i1\n'})
     frame.assign(note="Bad\nlate, broken\nNever").to_csv(folder / "notes.csv", index=False)
     # Each of the cell's lines passes for a row, so the guess of where one starts is wrong.

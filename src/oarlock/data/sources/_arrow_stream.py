@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from oarlock.data.packing import pack, unpack
 from oarlock.data.scratch import ScratchFile
 from oarlock.data.sources._source import Block, Source, is_string_type
 from oarlock.data.spelling import is_readable
@@ -21,7 +22,7 @@ class StreamSource(Source):
             self._schema = batches.schema
             self._set_header(self._schema.names)
             for batch in filter(len, batches):
-                self._extents.append(file.append_batch(batch))
+                self._extents.append(file.append(pack(batch.columns)))
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -37,5 +38,5 @@ class StreamSource(Source):
             if not is_readable(field.type):
                 raise self._nested_error(field.name, field.type)
         for extent in self._extents:
-            batch = self._file.read_batch(extent)
-            yield Block(len(batch), [batch[position] for position in positions])
+            columns = unpack(self._file.read(extent))
+            yield Block(len(columns[0]), [columns[position] for position in positions])

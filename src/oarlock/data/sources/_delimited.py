@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from oarlock._base.arithmetic import ceil_div
 from oarlock.data.cells import ArrowColumn, Mask
 from oarlock.data.sources import _decimal_marks
 from oarlock.data.sources._layout import DELIMITERS, LINES_EXAMINED, find_layout
-from oarlock.data.sources._parsing import Parser, RowError, count_lines, quotings_of
+from oarlock.data.sources._parsing import Parser, Quoting, RowError, count_lines, quotings_of
 from oarlock.data.sources._source import MAX_BYTES, Block, Cursor, FileSource, ReadHints
 from oarlock.data.sources._streams import DAMAGE_ERRORS, NOT_UTF_8, describe_damage, open_text
 from oarlock.data.spelling import folded_name
@@ -77,16 +76,14 @@ class CsvSource(FileSource):
             first = max(cut - _TRIAL_BYTES, 0)
             stream.seek(self._start + first)
             starts = [first + end.end() for end in _LINE_END.finditer(stream.read(cut - first))]
-            usual = quotings_of(self._delimiter)
-            for start, quoting in itertools.product(starts[::-1][:_LINES_TRIED], usual):
-                trial = Cursor(start, sorted(usual, key=lambda other: other != quoting))
+            for start in starts[::-1][:_LINES_TRIED]:
+                trial = Cursor(start)
                 stream.seek(self._start + start)
-                parser = Parser(self._delimiter, self._width, [0], trial)
                 with contextlib.suppress(RowError):
-                    list(parser.tables(stream, cut + _TRIAL_BYTES))
+                    list(self._parser([0], trial).tables(stream, cut + _TRIAL_BYTES))
                     if trial.offset > cut + _TRIAL_BYTES // 2:
-                        return Cursor(start, trial.quotings)
-        return Cursor(max(starts, default=cut), usual)
+                        return Cursor(start)
+        return Cursor(max(starts, default=cut))
 
     def blank_rows(self, first_row: int, table: pa.Table) -> Mask | None:
         columns = [table[name] for name in table.column_names if self._is_stored(name)]
@@ -121,12 +118,29 @@ class CsvSource(FileSource):
     def _read_between(
         self, positions: list[int], cursor: Cursor, cut: int | None
     ) -> Iterator[Block]:
-        parser = Parser(self._delimiter, self._width, positions or [0], cursor)
         with self._open() as stream:
             skip = stream.seek if self._can_seek else stream.read
             skip(self._start + cursor.offset)
-            for table in parser.tables(stream, cut):
+            for table in self._parser(positions or [0], cursor).tables(stream, cut):
                 yield Block(len(table), table.columns[: len(positions)])
+
+    def _parser(self, positions: list[int], cursor: Cursor, way: Quoting | None = None) -> Parser:
+        return Parser(self._delimiter, self._width, positions, cursor, lambda: way or self._quoting)
+
+    @functools.cached_property
+    def _quoting(self) -> Quoting:
+        """The likeliest way to quote that reads all rows, or else the one that gets furthest."""
+        bad_lines = {}
+        for way in quotings_of(self._delimiter):
+            with open_text(self.path) as stream:
+                stream.read(self._start)
+                try:
+                    for _ in self._parser([0], Cursor(), way).tables(stream):
+                        pass
+                    return way
+                except RowError as error:
+                    bad_lines[way] = self._line_of(error)
+        return max(bad_lines, key=bad_lines.__getitem__)
 
     def _interpret(self, name: str, column: ArrowColumn) -> ArrowColumn:
         if self._delimiter != ";":
@@ -160,7 +174,7 @@ class CsvSource(FileSource):
                         pass
                     raise
         except RowError as error:
-            line = self._lines_before(self._start + error.offset) + error.more_lines + 1
+            line = self._line_of(error)
             raise ValueError(f"Cannot read {self.name} at line {line}: {error}.") from None
         except UnicodeError:
             raise ValueError(f"Cannot read {self.name}: {NOT_UTF_8}.") from None
@@ -169,9 +183,10 @@ class CsvSource(FileSource):
         except DAMAGE_ERRORS as error:
             raise ValueError(f"Cannot read {self.name}: {describe_damage(error)}.") from None
 
-    def _lines_before(self, offset: int) -> int:
+    def _line_of(self, error: RowError) -> int:
         """Reads the file again, which spares every sound file the counting of its lines."""
-        lines = 0
+        offset = self._start + error.offset
+        lines = error.more_lines + 1
         last_byte = b""
         with open_text(self.path) as stream:
             for start in range(0, offset, MAX_BYTES):

@@ -13,8 +13,8 @@ from oarlock.data.spelling import folded_name
 DELIMITERS = "\t", "::", ";", ",", "|"
 #: These files are often written without quoting, so a stray quote must not join rows.
 SELDOM_QUOTED = "\t", "::"
-#: Matches a whole cell in quotes.
-QUOTED_CELL = r'^"((?:[^"]|"")*)"$'
+#: Matches a whole cell in quotes, which spaces may come before.
+QUOTED_CELL = r'^ *"((?:[^"]|"")*)"$'
 
 #: Matches a blank line, and the one with which a program tells Excel the delimiter.
 _NO_ROW = re.compile(r"(sep=.| *)[\r\n]*")

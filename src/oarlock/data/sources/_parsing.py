@@ -7,7 +7,7 @@ name no line. So the text is cut into blocks here, and each block's quotes are c
 import enum
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,35 +43,42 @@ class RowError(ValueError):
         self.more_lines = more_lines
 
 
-class _Quoting(enum.Enum):
+class Quoting(enum.Enum):
     """The ways to quote a cell. A value is the pattern of what stands between the quotes."""
 
+    #: Quotes never hide a delimiter or a line's end.
     NONE = ""
     DOUBLED = '(?:[^"]|"")*'
     #: As Spark and MySQL write.
-    BACKSLASH = r'(?:[^"\\]|\\(?s:.))*'
+    BACKSLASH = r'(?:[^"\\]|""|\\(?s:.))*'
 
 
-def quotings_of(delimiter: str) -> list[str]:
-    """Returns the names of the ways to quote that a file may have, with the likeliest first."""
-    return [way.name for way in _Quoting if way is not _Quoting.NONE or delimiter in SELDOM_QUOTED]
+def quotings_of(delimiter: str) -> list[Quoting]:
+    """Returns the ways to quote that a file may have, with the likeliest first."""
+    return [way for way in Quoting if way is not Quoting.NONE or delimiter in SELDOM_QUOTED]
 
 
 class Parser:
     """Reads some columns of rows that have `width` cells, as text. An empty cell is null.
 
-    It moves the cursor past the rows that it has read.
+    It moves the cursor past the rows that it has read. It calls `quoting_of_file` only for a block
+    that two ways to quote could read differently, since finding out may take a pass over the file.
     """
 
     def __init__(
-        self, delimiter: str, width: int, positions: Sequence[int], cursor: Cursor
+        self,
+        delimiter: str,
+        width: int,
+        positions: Sequence[int],
+        cursor: Cursor,
+        quoting_of_file: Callable[[], Quoting],
     ) -> None:
         self._delimiter = delimiter
         self._width = width
         self._names = [str(position) for position in range(width)]
         self._wanted = [self._names[position] for position in positions]
         self._cursor = cursor
-        cursor.quotings = cursor.quotings or quotings_of(delimiter)
+        self._quoting_of_file = quoting_of_file
 
     def tables(self, stream: io.BufferedIOBase, cut: int | None = None) -> Iterator[pa.Table]:
         """Yields the rows of a stream that is at the cursor, or those that end by a cut.
@@ -91,56 +98,51 @@ class Parser:
             data = pending + read
             if is_last and data and not data.endswith(b"\n"):
                 data += b"\n"
-            if data:
-                table, size = self._parse_start(data, is_last)
-                pending = data[size:]
-                cursor.offset += size
-                if table is not None:
-                    yield table
+            # A carriage return at the very end may be the first half of a line's end.
+            end = max(data.rfind(b"\n"), data.rfind(b"\r", max(len(data) - MAX_BYTES, 0), -1)) + 1
+            quoting = self._quoting_for(data, end)
+            size = end if quoting is Quoting.NONE else self._size_of_rows(data[:end], quoting)
+            table = self._parse(memoryview(data)[:size], data, quoting) if size else None
+            pending = data[size:]
+            if len(pending) > MAX_BYTES:
+                cause = _TOO_LONG if size == end else f"{_TOO_LONG}, or {_BAD_QUOTE}"
+                raise self._error(cause, data[:size])
+            if pending and is_last:
+                raise self._error(_BAD_QUOTE, data[:size])
+            cursor.offset += size
+            if table is not None:
+                yield table
 
-    def _parse_start(self, data: bytes, is_last: bool) -> tuple[pa.Table | None, int]:
-        """Parses the whole rows at the start of `data`, and returns how many bytes they had."""
-        errors = []
-        names = self._cursor.quotings
-        for quoting in [_Quoting[name] for name in names] if b'"' in data else [_Quoting.NONE]:
-            try:
-                size = self._size_of_whole_rows(data, quoting, is_last)
-                table = self._parse(memoryview(data)[:size], data, quoting) if size else None
-            except RowError as error:
-                errors.append(error)
-                continue
-            if errors:
-                names.sort(key=lambda name: name != quoting.name)
-            return table, size
-        # The way that got furthest is the likeliest to be the file's.
-        raise max(errors, key=lambda error: error.more_lines)
-
-    def _size_of_whole_rows(self, data: bytes, quoting: _Quoting, is_last: bool) -> int:
-        # A carriage return at the very end may be the first half of a line's end.
-        size = max(data.rfind(b"\n"), data.rfind(b"\r", max(len(data) - MAX_BYTES, 0), -1)) + 1
-        has_open_quote = False
-        if quoting is not _Quoting.NONE:
+    def _quoting_for(self, data: bytes, end: int) -> Quoting:
+        """Returns a way that reads `data[:end]` as the file's own way does."""
+        if b'"' not in data:
+            return Quoting.NONE
+        likeliest = quotings_of(self._delimiter)[0]
+        is_doubtful = b"\\" in data and re.search(rb'\\[\\"]', data)
+        if likeliest is Quoting.NONE and not is_doubtful:
+            # This finds a quote that may open a cell, unless the cell plainly ends with another.
             mark = re.escape(self._delimiter[0])
-            cell = rf' *(?:"{quoting.value}" *|[^ "{mark}\r\n][^{mark}\r\n]*)?'
-            rows = rf"^(?:{cell}(?:{mark}{cell})*[\r\n])*"
-            rest = pc.replace_substring_regex(pa.scalar(data[:size], pa.large_binary()), rows, "")
-            has_open_quote = len(rest.as_buffer()) > 0
-            size -= len(rest.as_buffer())
-        if len(data) - size > (0 if is_last else MAX_BYTES):
-            cause = _TOO_LONG
-            if has_open_quote:
-                cause = _BAD_QUOTE if len(data) - size <= MAX_BYTES else f"{cause}, or {_BAD_QUOTE}"
-            raise self._error(cause, data[:size])
-        return size
+            closed = rf'(?:[^"{mark}\r\n]|"")*+"(?:{re.escape(self._delimiter)}|[\r\n])'
+            opening = re.compile(rf'"(?<![^ {mark}\r\n]")(?!{closed})'.encode())
+            is_doubtful = opening.search(data, 0, end)
+        return self._quoting_of_file() if is_doubtful else likeliest
 
-    def _parse(self, rows: bytes | memoryview, data: bytes, quoting: _Quoting) -> pa.Table:
+    def _size_of_rows(self, lines: bytes, quoting: Quoting) -> int:
+        """Returns how many bytes come before the first row with a quote that is not closed."""
+        mark = re.escape(self._delimiter[0])
+        cell = rf' *(?:"{quoting.value}" *|[^ "{mark}\r\n][^{mark}\r\n]*)?'
+        rows = rf"^(?:{cell}(?:{mark}{cell})*[\r\n])*"
+        rest = pc.replace_substring_regex(pa.scalar(lines, pa.large_binary()), rows, "")
+        return len(lines) - len(rest.as_buffer())
+
+    def _parse(self, rows: bytes | memoryview, data: bytes, quoting: Quoting) -> pa.Table:
         """Parses `rows`, which are the start of `data`."""
         if not data.isascii():
             try:
                 str(rows, "utf-8")
             except UnicodeDecodeError as error:
                 raise self._error(NOT_UTF_8, data[: error.start]) from None
-        if quoting is _Quoting.BACKSLASH or (quoting is _Quoting.DOUBLED and b' "' in data):
+        if quoting is Quoting.BACKSLASH or (quoting is Quoting.DOUBLED and b' "' in data):
             rows = self._with_standard_quotes(bytes(rows), quoting)
         delimiter = self._delimiter
         if len(delimiter) > 1:
@@ -155,41 +157,37 @@ class Parser:
             malformed.append(row)
             return "error"
 
-        is_quoted = quoting is not _Quoting.NONE
+        is_quoted = quoting is not Quoting.NONE
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            quote_char='"' if is_quoted else False,
+            newlines_in_values=is_quoted,
+            ignore_empty_lines=self._width > 1,
+            invalid_row_handler=handle,
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            include_columns=self._wanted,
+            column_types=dict.fromkeys(self._wanted, pa.string()),
+            strings_can_be_null=True,
+            null_values=[""],
+            check_utf8=False,
+        )
+        reading = pyarrow.csv.ReadOptions(
+            column_names=self._names, block_size=_TASK_BYTES, use_threads=len(rows) > _TASK_BYTES
+        )
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(pa.py_buffer(rows)),
-                pyarrow.csv.ReadOptions(
-                    column_names=self._names,
-                    block_size=_TASK_BYTES,
-                    use_threads=len(rows) > _TASK_BYTES,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=delimiter,
-                    quote_char='"' if is_quoted else False,
-                    newlines_in_values=is_quoted,
-                    ignore_empty_lines=self._width > 1,
-                    invalid_row_handler=handle,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    include_columns=self._wanted,
-                    column_types=dict.fromkeys(self._wanted, pa.string()),
-                    strings_can_be_null=True,
-                    null_values=[""],
-                    check_utf8=False,
-                ),
-            )
+            table = pyarrow.csv.read_csv(pa.BufferReader(rows), reading, parsing, converting)
         except pa.ArrowInvalid:
             raise self._explain(bytes(rows), malformed) from None
         if not is_quoted and b'"' in data:
             return pa.table(list(map(_unquote, table.columns)), table.column_names)
         return table
 
-    def _with_standard_quotes(self, rows: bytes, quoting: _Quoting) -> bytes:
+    def _with_standard_quotes(self, rows: bytes, quoting: Quoting) -> bytes:
         """Removes the spaces before quoted cells, and doubles the quotes within them."""
 
         def rewrite(cell: re.Match[bytes]) -> bytes:
-            if quoting is _Quoting.DOUBLED:
+            if quoting is Quoting.DOUBLED:
                 return cell[1]
             return re.sub(rb'\\(["\\])', lambda m: b'""' if m[1] == b'"' else m[1], cell[1])
 
@@ -224,7 +222,9 @@ def count_lines(text: bytes) -> int:
 
 def _unquote(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Removes the quotes that enclose a whole cell."""
-    if not pc.any(pc.starts_with(cells, '"')).as_py():
+    is_quoted = pc.match_substring_regex(cells, QUOTED_CELL)
+    if not pc.any(is_quoted).as_py():
         return cells
-    inside = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
-    return pc.if_else(pc.match_substring_regex(cells, QUOTED_CELL), inside, cells)
+    inside = pc.utf8_slice_codeunits(pc.ascii_ltrim(cells, " "), 1, -1)
+    inside = pc.if_else(pc.equal(inside, ""), None, pc.replace_substring(inside, '""', '"'))
+    return pc.if_else(is_quoted, inside, cells)

@@ -3,7 +3,7 @@
 import abc
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,12 +43,10 @@ class Block(NamedTuple):
 
 @dataclass
 class Cursor:
-    """Where reading has got to in a source. Equal cursors go on to give equal rows."""
+    """Where reading has got to in a source."""
 
     #: In the format's own unit, from the first row.
     offset: int = 0
-    #: In a text file, the ways to quote a cell, in the order that the rows so far have suggested.
-    quotings: list[str] = field(default_factory=list)
 
 
 class ColumnError(ValueError):

@@ -78,9 +78,15 @@ def _why_not_numbers(sample: Cells) -> str:
     sample = sample[evenly_spaced(len(sample), _ROWS_FOR_REMARK)].compacted()
     is_word = np.isnan(sample.numbers) & sample.is_present
     words = sample.count(is_word)
-    if sample.count(is_word & sample.matches(_FORMATTED_NUMBER)) > words / 2:
+
+    def are_most_like(pattern: str) -> bool:
+        return sample.count(is_word & sample.matches(pattern)) > words / 2
+
+    # The two patterns are slow to compile, and no id of letters and digits can match them.
+    has_marks = are_most_like(r"\W")
+    if has_marks and are_most_like(_FORMATTED_NUMBER):
         cause = "are text, since their separators or units are mixed or ambiguous"
-    elif sample.count(is_word & sample.matches(_LOCAL_DATE)) > words / 2:
+    elif has_marks and are_most_like(_LOCAL_DATE):
         cause = "are text, since the column does not tell day from month. Write them as 2024-05-31"
     elif 0 < words < sample.count(sample.is_present) / 2:
         cause = "are not numbers"

@@ -110,11 +110,11 @@ class Dataset:
     def training_columns(self, is_chosen: Mask) -> Iterator[TrainingColumns]:
         """Yields the chosen rows in the form in which their values are counted."""
 
-        def read(name: str) -> Iterator[tuple[Cells, Floats]]:
+        def read(name: str) -> Iterator[tuple[Cells, Floats | None]]:
             for rows, chunk in self.store.chunks([name, *self.weights.columns]):
                 if (is_kept := is_chosen[rows]).any():
                     kept = _select(chunk, is_kept)
-                    yield kept[name], self.weights.read(kept)
+                    yield kept[name], self.weights.read(kept) if self.weights.column else None
 
         with out_of_core() as connection:
             yield TrainingColumns(

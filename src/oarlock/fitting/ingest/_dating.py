@@ -59,6 +59,9 @@ def find_time_column(sample: Chunk) -> str | None:
 
 def _may_date_rows(name: str, cells: Cells) -> bool:
     words = set(times.words_of(name))
+    # Under any other name only dates in words count, and they are quicker to rule out than numbers.
+    if not times.is_named_as_time(name) and not cells.matches(times.STARTS_WITH_DATE).any():
+        return False
     keys = _order_keys(name, cells)
     if words & _ATTRIBUTE_WORDS or cells.count(~np.isnan(keys)) < _MIN_DATED_SHARE * len(cells):
         return False

@@ -229,7 +229,7 @@ def _tells_rows_apart(feature: CategoricalFeature, counts: Integers, sample: Cel
     repeats = bool(feature.buckets) or counts.max(initial=0) > 1
     if repeats and len(feature.values) > 1:
         return True
-    values, sample_counts = feature.count_values(sample, np.ones(len(sample)))
+    values, sample_counts = feature.count_values(sample)
     totals = np.bincount(Cells.from_arrow(values).codes, sample_counts, minlength=1)
     repeats = repeats or totals.max() >= _REPEATS_IN_SAMPLE
     varies = len(feature.values) > 1 or np.count_nonzero(totals) > 1 or totals.max() < len(sample)

@@ -11,7 +11,7 @@ wrong guess costs only time, and a bad file gives each of them the error that it
 
 import collections
 import contextlib
-import dataclasses
+import io
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -128,28 +128,37 @@ class _Scanner:
         """Reads a share into the file. Returns a report, or None if it fails, and its chunks."""
         numbers = {source: number for number, source in enumerate(self._sources)}
         origins = []
+        sizes = []
         extents = []
         try:
             if share and (first := share[0][0]).start:
                 self._cursor = first.source.cursor_near(first.start)
-            start = dataclasses.asdict(self._cursor)
+            start = self._cursor.offset
             for scanned in self.read(share):
                 origins.append([(numbers[x.source], x.rows) for x in scanned.origins])
-                extents.append(file.append(pack_cells(list(scanned.chunk.values()))))
+                columns = list(map(pack_cells, scanned.chunk.values()))
+                sizes.append(list(map(len, columns)))
+                extents.append(file.append(b"".join(columns)))
         except ValueError:
             return None, []
-        return {"start": start, "end": dataclasses.asdict(self._cursor), "from": origins}, extents
+        return {
+            "start": start,
+            "end": self._cursor.offset,
+            "from": origins,
+            "sizes": sizes,
+        }, extents
 
     def is_at_start_of(self, share: Sequence[_Piece], report: JsonObject) -> bool:
         """Returns whether another scanner has read the share just as this one would now."""
-        return bool(share) and (not share[0][0].start or self._cursor == Cursor(**report["start"]))
+        return bool(share) and (not share[0][0].start or self._cursor.offset == report["start"])
 
     def take_over(self, report: JsonObject, chunks: Iterator[bytes]) -> Iterator[Scanned]:
         """Yields the rows of a share that another scanner has read, and moves to its end."""
-        for counts, data in zip(report["from"], chunks, strict=True):
+        for counts, sizes, data in zip(report["from"], report["sizes"], chunks, strict=True):
             origins = [self._advance(self._sources[number], rows) for number, rows in counts]
-            yield Scanned(dict(zip(self._columns, unpack_cells(data), strict=True)), origins)
-        self._cursor = Cursor(**report["end"])
+            columns = map(unpack_cells, map(io.BytesIO(data).read, sizes))
+            yield Scanned(dict(zip(self._columns, columns, strict=True)), origins)
+        self._cursor = Cursor(report["end"])
 
     def _stretches_of(self, piece: _Piece) -> Iterator[Stretch]:
         for part in piece:

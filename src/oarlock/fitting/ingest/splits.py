@@ -47,7 +47,8 @@ def stratified(strata: Iterable[Integers], fraction: float, members: int, seed: 
             seen[stratum] = before + int(is_in_stratum.sum())
             rank_in_stratum[is_in_stratum] = np.arange(before, seen[stratum])
         # Steps of the golden ratio spread evenly over any stretch of rows, and have no period.
-        draws = (start + rank_in_stratum * _GOLDEN_RATIO) % 1
+        draws = start + rank_in_stratum * _GOLDEN_RATIO
+        draws -= np.floor(draws)
         draws[rank_in_stratum == 0] = 1
         draws[rank_in_stratum == 1] = 0
         folds.append(_folds_of_draws(draws, fraction, members))

@@ -12,7 +12,7 @@ from oarlock.models.schema._coverage import Coverage
 from oarlock.models.schema._crosses import CountedCross, Cross, Factor, count_ids
 from oarlock.models.schema._declaration import Declaration
 from oarlock.models.schema._declared import DeclaredFeature
-from oarlock.models.schema._index import TextIndex
+from oarlock.models.schema._index import TextIndex, representatives
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
 from oarlock.models.schema._schema import (
     CATEGORICAL,
@@ -63,6 +63,7 @@ __all__ = [
     "count_ids",
     "joined",
     "refuse_version_1",
+    "representatives",
     "schema_from_json",
     "schema_to_json",
 ]

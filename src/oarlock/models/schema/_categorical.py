@@ -80,7 +80,7 @@ class CategoricalFeature:
         cells = chunk[self.column]
         if not self.max_items:
             keys = self.keys(cells)
-            return FeatureIds(self.ids_of(keys)[keys.codes])
+            return FeatureIds(self.ids_of(keys).take(keys.codes))
         items, lengths = items_of(cells, self.as_written)
         bags = Bags(self.ids_of(items)[items.codes], lengths)
         if not self.as_written:
@@ -106,10 +106,13 @@ class CategoricalFeature:
         if isinstance(keys.values, list) or not self.values:
             ids = map(self._ids.get, keys.to_list(), itertools.repeat(UNKNOWN_ID))
             return np.fromiter(ids, np.int32, len(keys.values))
-        return self._id_by_index_position[self._index.find(keys.array) + 1]
+        return self._id_by_index_position.take(self._index.find(keys.array) + 1)
 
-    def count_values(self, cells: Cells, row_counts: Floats) -> ValueCounts:
-        """Returns the feature's values in these cells, with the sum of their rows' counts."""
+    def count_values(self, cells: Cells, row_counts: Floats | None = None) -> ValueCounts:
+        """Returns the feature's values in these cells, with the sum of their rows' counts.
+
+        Without `row_counts`, each row counts once.
+        """
         if not self.max_items:
             keys = self.keys(cells)
             return ValueCounts(keys.array, np.bincount(keys.codes, row_counts, len(keys.values)))

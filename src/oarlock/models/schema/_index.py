@@ -1,4 +1,10 @@
-"""Finds text in a large vocabulary. Arrow's `index_in` would hash all of it anew in each call."""
+"""Finds text in a large vocabulary, and finds the repeats in a long array of text.
+
+Arrow's `index_in` would hash the whole vocabulary anew in each call. Its hash tables also take one
+value at a time, and so wait for memory far longer than whole-array operations do.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -6,12 +12,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from oarlock._base.bags import positions
-from oarlock.data.cells import Integers, text_buffers
+from oarlock.data.cells import Integers, Mask, text_buffers
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _MAX_HASH = np.uint64(2**64 - 1)
+_WORD_BYTES = 8
 #: Only so many bytes of a value are hashed, which bounds the passes over a chunk.
 _HASHED_BYTES = 256
+#: Hashing takes many passes, and so many values stay in the CPU's cache between them.
+_CACHED_VALUES = 2**14
+
+
+class _HashedText(NamedTuple):
+    text: pa.Array
+    hashes: NDArray[np.uint64]
+    #: In bytes, and -1 for a null.
+    lengths: NDArray[np.int32]
 
 
 class TextIndex:
@@ -22,8 +38,8 @@ class TextIndex:
     """
 
     def __init__(self, values: pa.Array) -> None:
-        hashes = _hash(values)
-        self._values = values
+        self._values = _hash(values)
+        hashes = self._values.hashes
         self._order = np.argsort(hashes).astype(np.int32)
         # The last entry ends every search.
         self._sorted_hashes = np.append(hashes[self._order], _MAX_HASH)
@@ -34,7 +50,8 @@ class TextIndex:
 
     def find(self, text: pa.Array) -> NDArray[np.int32]:
         """Returns the position of each among the values, or -1. A null finds a null."""
-        hashes = _hash(text)
+        asked = _hash(text)
+        hashes = asked.hashes
         cursors = self._directory.take((hashes >> self._shift).astype(np.intp)).astype(np.intp)
         behind = np.flatnonzero(self._sorted_hashes.take(cursors) < hashes)
         while len(behind):
@@ -43,8 +60,7 @@ class TextIndex:
         has_hash = self._sorted_hashes.take(cursors) == hashes
         found = np.where(has_hash, self._order.take(cursors, mode="clip"), np.int32(-1))
 
-        is_equal = pc.equal(self._values.take(np.maximum(found, 0)), text).fill_null(False)
-        is_collision = has_hash & ~is_equal.to_numpy(zero_copy_only=False)
+        is_collision = _are_collisions(asked, self._values, found, has_hash)
         if is_collision.any():
             found[is_collision] = self._resolve(text.filter(is_collision), hashes[is_collision])
         return found
@@ -55,23 +71,57 @@ class TextIndex:
         starts = self._sorted_hashes[:-1].searchsorted(distinct, "left")
         ends = self._sorted_hashes[:-1].searchsorted(distinct, "right")
         candidates = self._order[positions(starts, ends - starts)]
-        matches = pc.index_in(text, self._values.take(candidates)).fill_null(-1)
+        matches = pc.index_in(text, self._values.text.take(candidates)).fill_null(-1)
         return np.append(candidates, -1)[matches]
 
 
-def _hash(text: pa.Array) -> NDArray[np.uint64]:
-    """Hashes all values at once, eight bytes at a time."""
+def representatives(text: pa.Array) -> Integers:
+    """Returns, for each element, the position of an equal one. Equal elements get the same one."""
+    parts = (text.slice(start, _CACHED_VALUES) for start in range(0, len(text) + 1, _CACHED_VALUES))
+    _, hashes, lengths = zip(*map(_hash, parts), strict=True)
+    hashed = _HashedText(text, np.concatenate(hashes), np.concatenate(lengths))
+    bits = len(text).bit_length() + 1
+    slots = (hashed.hashes >> np.uint64(64 - bits)).view(np.int64)
+    table = np.empty(2**bits, np.int32)
+    table[slots] = np.arange(len(text), dtype=np.int32)
+    found = table.take(slots).astype(np.intp)
+
+    # A few values have lost their slot to another one, and Arrow groups those.
+    has_hash = hashed.hashes.take(found) == hashed.hashes
+    lost = np.flatnonzero(~has_hash | _are_collisions(hashed, hashed, found, has_hash))
+    groups = text.take(lost).dictionary_encode(null_encoding="encode").indices.to_numpy()
+    table[groups] = lost
+    found[lost] = table.take(groups)
+    return found
+
+
+def _are_collisions(
+    asked: _HashedText, known: _HashedText, found: Integers, has_hash: Mask
+) -> Mask:
+    """Returns which of `asked` have the hash of `known[found]`, and yet are another text."""
+    differs = known.lengths.take(found) != asked.lengths
+    # Each step of the hash can be undone, so values of one word and of one length never collide.
+    long = np.flatnonzero(has_hash & ~differs & (asked.lengths > _WORD_BYTES))
+    if len(long):
+        differs[long] = pc.not_equal(known.text.take(found[long]), asked.text.take(long))
+    return has_hash & differs
+
+
+def _hash(text: pa.Array) -> _HashedText:
+    """Hashes all values at once, a word at a time."""
     data, offsets = text_buffers(text)
     # With a stride of one byte, element i is the word that starts at byte i.
-    words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=1)
+    words = np.ndarray(len(data) + 1, "<u8", data + bytes(_WORD_BYTES), strides=1)
     starts = offsets[:-1]
     lengths = np.diff(offsets)
-    lengths[pc.is_null(text).to_numpy(zero_copy_only=False)] = 0
+    if text.null_count:
+        lengths[text.is_null().to_numpy(zero_copy_only=False)] = -1
     hashes = lengths.astype(np.uint64)
-    for done in range(0, min(lengths.max(initial=0), _HASHED_BYTES), 8):
+    # Empty values take the first step too, so that their hash does not depend on their neighbours.
+    for done in range(0, min(lengths.max(initial=1), _HASHED_BYTES), _WORD_BYTES):
         unfinished = np.flatnonzero(lengths > done) if done else slice(None)
         # The shift drops the bytes that belong to the next value.
-        spare_bits = 8 * np.maximum(done + 8 - lengths[unfinished], 0)
+        spare_bits = 8 * np.maximum(done + _WORD_BYTES - lengths[unfinished], 0)
         word = words[starts[unfinished] + done] << spare_bits.view(np.uint64)
         hashes[unfinished] = (hashes[unfinished] ^ word ^ (word >> np.uint64(32))) * _MULTIPLIER
-    return hashes
+    return _HashedText(text, hashes, lengths.astype(np.int32))

@@ -47,8 +47,8 @@ class NumericFeature:
     ) -> "NumericFeature":
         """Chooses knots that give each piece an equal share of the rows' weights."""
         numbers = NumericFeature(column, [], part, default).numbers(sample)[sample[column].codes]
-        # NaN sorts last.
-        order = np.argsort(numbers)[: np.count_nonzero(~np.isnan(numbers))]
+        present = np.flatnonzero(~np.isnan(numbers))
+        order = present[np.argsort(numbers[present])]
         rising = numbers[order]
         if not len(rising):
             what = "time" if part == "time" else "number"
@@ -89,7 +89,7 @@ class NumericFeature:
         numbers = self.numbers(chunk)
         positions = np.interp(numbers, self._knots, _knot_positions(len(self.knots), pieces))
         # With a single knot, `interp` would give NaN that knot's position.
-        return np.where(np.isnan(numbers), np.nan, positions)[chunk[self.column].codes]
+        return np.where(np.isnan(numbers), np.nan, positions).take(chunk[self.column].codes)
 
     @functools.cached_property
     def _knots(self) -> NDArray[np.float64]:
