@@ -13,8 +13,6 @@ import time
 from pathlib import Path
 
 import jax
-import pyarrow as pa
-import pyarrow.csv
 
 from oarlock._base import notices
 from oarlock.fitting import run
@@ -96,35 +94,19 @@ def measure(path: Path) -> dict[str, float]:
     return figures | {"MB apart from both": figures["MB at the peak before a save"] - apart}
 
 
-def measure_arrow(path: Path) -> dict[str, float]:
-    """Arrow's own parse and dictionary-encode, in memory, which no reader on it can beat."""
-    names = [f"c{i}" for i in range(40)]
-    start = time.perf_counter()
-    table = pyarrow.csv.read_csv(
-        path,
-        pyarrow.csv.ReadOptions(column_names=names),
-        pyarrow.csv.ParseOptions(delimiter="\t"),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    for column in table.columns:
-        column.dictionary_encode()
-    return {"rows/s by Arrow alone": len(table) / (time.perf_counter() - start)}
-
-
 def in_a_process(function, *args):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
 
-def measure_each(*measures) -> None:
+def measure_each(measure) -> None:
     for rows in map(int, sys.argv[2:] or [1_000_000, 10_000_000]):
         if not (path := Path(sys.argv[1]) / f"criteo-{rows}.txt").exists():
             in_a_process(write_criteo, path, rows, 0)
         print(f"{rows:,} rows")
-        for measure in measures:
-            for name, value in in_a_process(measure, path).items():
-                print(f"  {value:12,.1f} {name}", flush=True)
+        for name, value in in_a_process(measure, path).items():
+            print(f"  {value:12,.1f} {name}", flush=True)
 
 
 if __name__ == "__main__":
-    measure_each(measure, measure_arrow)
+    measure_each(measure)

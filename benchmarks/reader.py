@@ -1,15 +1,13 @@
-"""The speed and memory of `ol.Reader`, on files of Criteo's shape and on many small files.
+"""The speed and memory of `ol.Reader`, on files of Criteo's shape.
 
 python -m benchmarks.reader FOLDER [ROWS...]    # keeps the files that it writes there
 """
 
-import tempfile
 import time
 from pathlib import Path
 
 import oarlock as ol
 from benchmarks.criteo import measure_each, peak_mb
-from tests.cli.clicks import write_clicks
 
 COLUMNS = {f"c{i}": bool if i == 0 else float if i < 14 else str for i in range(40)}
 
@@ -29,16 +27,5 @@ def measure(path: Path) -> dict[str, float]:
     }
 
 
-def ms_for_a_small_file(num_files: int = 5000) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(num_files):
-            write_clicks(Path(folder, f"{number}.csv"), 20, seed=number)
-        columns = {"clicked": bool, "site": str, "ad": str, "hour": int, "[red]noise": float}
-        start = time.perf_counter()
-        assert ol.Reader(folder, columns, 4096, shuffle=True).rows == 20 * num_files
-        return 1000 * (time.perf_counter() - start) / num_files
-
-
 if __name__ == "__main__":
-    print(f"{ms_for_a_small_file():.2f} ms for each of 5,000 small files")
     measure_each(measure)

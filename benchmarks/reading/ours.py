@@ -1,9 +1,12 @@
 """What each process of a job spends on reading and encoding a file of Criteo's form.
 
-python -m oarlock launch --processes N benchmarks/reading.py FILE    # as benchmarks.criteo writes
+python -m oarlock launch --processes N benchmarks/reading/ours.py FILE
+
+Each process prints a line of JSON. The time is for everything before the model is built.
 """
 
 import collections
+import json
 import resource
 import sys
 import time
@@ -34,7 +37,8 @@ def count_bytes(owner, name, size_of) -> None:
 if __name__ == "__main__":
     count_bytes(Parser, "_parse", lambda parser, rows, *_: len(rows))
     count_bytes(_digests, "_hash_block", lambda *_: _digests._BLOCK_BYTES)
-    rank, config = jax.process_index(), Config(label="c0")
+    jax.devices()
+    config = Config(label="c0")
     start, cpu_start = time.perf_counter(), time.process_time()
     with (
         notices.shown_by(lambda line: None),
@@ -44,10 +48,16 @@ if __name__ == "__main__":
         with prepare_job(files, [], config) as job:
             seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            parsed, hashed = (sum(sizes[x]) / files[0].size for x in ("_parse", "_hash_block"))
-            print(
-                f"Process {rank}: {seconds:.1f} s, {cpu:.1f} CPU s, {peak:,.0f} MiB; parsed "
-                f"{parsed:.1%} and hashed {hashed:.1%} of the bytes; "
-                f"{sum(len(x.values) for x in job.first.schema.categorical):,} values; "
-                f"the records' checksum is {job.first.examples.file.checksum():x}"
-            )
+            values = [x for feature in job.first.schema.categorical for x in feature.values]
+            # Each value is a Python string in a list, and also lies in an Arrow array.
+            vocabularies = sum(sys.getsizeof(x) + 16 + len(x or "") for x in values) / 2**20
+            figures = {
+                "seconds": seconds,
+                "CPU seconds": cpu,
+                "peak MiB": peak,
+                "MiB of vocabularies": vocabularies,
+                "% parsed": 100 * sum(sizes["_parse"]) / files[0].size,
+                "% hashed": 100 * sum(sizes["_hash_block"]) / files[0].size,
+                "checksum": job.first.examples.file.checksum(),
+            }
+            print(json.dumps(figures))
