@@ -6,12 +6,12 @@ import sys
 import time
 
 import jax
-
-from oarlock.data.sources import opened
 from oarlock.training.ranking._config import Config
 from oarlock.training.ranking._fit import expected
 from oarlock.training.ranking._job import planned
 from oarlock.training.ranking._run import describe_inputs
+
+from oarlock.data.sources import opened
 
 
 def ignore(note: str) -> None:
