@@ -1,5 +1,6 @@
 """The shuffle store for Arrow rows, whose text and lists vary in size. `Reader` uses it."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,19 +58,11 @@ class ArrowStore(shuffling.ShuffleStore[pa.RecordBatch]):
         buffers = (pa.py_buffer(self._file.read(piece)) for piece in pieces)
         return pa.concat_batches([pa.ipc.read_record_batch(x, self._schema) for x in buffers])
 
-    def _stretches(self, min_bytes: int) -> Iterator[pa.RecordBatch]:
-        """Yields all rows in order, at least `min_bytes` at a time until the last."""
-        pending: list[Extent] = []
-        pending_bytes = 0
-        for start, size in self._pieces:
-            pending.append(Extent(start, size))
-            pending_bytes += size
-            if pending_bytes >= min_bytes:
-                yield self._read_pieces(pending)
-                pending = []
-                pending_bytes = 0
-        if pending:
-            yield self._read_pieces(pending)
+    def _stretches(self, size: int) -> Iterator[pa.RecordBatch]:
+        """Yields all rows in order, about `size` bytes at a time."""
+        pieces = [Extent(*numbers) for numbers in self._pieces]
+        for _, neighbours in itertools.groupby(pieces, lambda piece: piece.start // size):
+            yield self._read_pieces(list(neighbours))
 
 
 def _size_in_bytes(array: pa.Array) -> int:

@@ -79,16 +79,14 @@ class ColumnStore:
     def sample(self, names: Sequence[str], seed: int) -> Chunk:
         """Returns some columns of the rows that `draw_rows(seed)` gives. Each is gathered once."""
         new_names = [name for name in names if (name, seed) not in self._samples]
-        for name, cells in self.take(new_names, self.draw_rows(seed)).items():
+        rows = self.draw_rows(seed)
+        columns = in_parallel(lambda name: self.take_column(name, rows), new_names)
+        for name, cells in zip(new_names, columns, strict=True):
             self._samples[name, seed] = cells
         return {name: self._samples[name, seed] for name in names}
 
-    def take(self, names: Sequence[str], row_numbers: NDArray[np.int64]) -> Chunk:
-        """Gathers the rows with these sorted numbers into one chunk."""
-        columns = in_parallel(lambda name: self.take_column(name, row_numbers), names)
-        return dict(zip(names, columns, strict=True))
-
     def take_column(self, name: str, row_numbers: NDArray[np.int64]) -> Cells:
+        """Gathers a column's rows that have these sorted numbers."""
         values, codes = [], []
         num_values = 0
         for rows, chunk in self.chunks([name]):

@@ -17,12 +17,7 @@ from oarlock.data.broadcasting import broadcast, is_column, shared_columns
 from oarlock.data.cells import TEXT, ArrowColumn, Cells, Chunk
 from oarlock.data.notations import STANDARD, Notation, Notations
 from oarlock.data.plain_values import plain_cells
-from oarlock.data.spelling import (
-    as_cells,
-    folded_name,
-    is_readable,
-    tidy_value,
-)
+from oarlock.data.spelling import as_cells, folded_name, is_readable, tidy_value
 
 #: A table of pandas, Polars or Arrow, a dict of columns or a list of dicts. These have no common
 #: type, and are told apart by their attributes.

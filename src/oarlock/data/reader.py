@@ -11,7 +11,7 @@ import pyarrow as pa
 from oarlock._base.checks import check_choice, check_integer, suggest
 from oarlock.data._arrow_store import ArrowStore
 from oarlock.data._casts import CellError, arrow_schema, cast
-from oarlock.data.scanning import Stretch, join_small
+from oarlock.data.scanning import Stretch, join_small, locate
 from oarlock.data.shuffling import Batches, Boundaries
 from oarlock.data.sources import (
     FORMATS,
@@ -243,7 +243,7 @@ def _convert_column(stretch: Stretch, field: pa.Field) -> pa.Array:
     try:
         return cast(stretch.table[field.name], field.type, stretch.has_lists)
     except CellError as error:
-        source, row = stretch.locate(error.position)
+        source, row = locate(stretch.origins, error.position)
         raise ValueError(
             f"{source.name}: column {field.name!r} in data row {row:,} {error}."
         ) from None

@@ -42,13 +42,6 @@ class Stretch(NamedTuple):
     def has_lists(self) -> bool:
         return self.origins[0].source.has_lists
 
-    def locate(self, position: int) -> tuple[Source, int]:
-        """Returns the source of one of the table's rows, and its number there from 1."""
-        return _locate(self.origins, position)
-
-    def locate_first(self, is_chosen: Mask) -> tuple[Source, int]:
-        return self.locate(int(is_chosen.argmax()))
-
 
 class Scanned(NamedTuple):
     """A stretch as the text that a ready model reads."""
@@ -57,7 +50,8 @@ class Scanned(NamedTuple):
     origins: Sequence[Origin]
 
 
-def _locate(origins: Sequence[Origin], position: int) -> tuple[Source, int]:
+def locate(origins: Sequence[Origin], position: int) -> tuple[Source, int]:
+    """Returns the source of a stretch's row, and the row's number there from 1."""
     for source, first_row, rows in origins:
         if position < rows:
             return source, first_row + position + 1
@@ -213,7 +207,8 @@ def _spell(stretch: Stretch, columns: Sequence[str], notations: Notations) -> Ch
         cells = as_cells(stretch.table[name])
         sizes = pc.binary_length(cells.array)
         if (pc.max(sizes).as_py() or 0) > MAX_BYTES:
-            source, row = stretch.locate_first((np.asarray(sizes) > MAX_BYTES)[cells.codes])
+            is_huge = (np.asarray(sizes) > MAX_BYTES)[cells.codes]
+            source, row = locate(stretch.origins, int(is_huge.argmax()))
             raise ColumnError(
                 f"{source.name}: column {name!r} has a cell of over {MAX_BYTES:,} bytes, which is "
                 f"the limit, in data row {row:,}."
@@ -235,7 +230,7 @@ def _check_rows_are_empty(
     )
     is_bad = has_values & is_unlabelled
     if is_bad.any():
-        source, row = _locate(origins, int(is_bad.argmax()))
+        source, row = locate(origins, int(is_bad.argmax()))
         raise ValueError(
             f"{source.name}: the label {label!r} is missing, first in data row {row}. Fill it in "
             "or remove such rows."
@@ -248,7 +243,7 @@ def _check_weights(origins: Sequence[Origin], cells: Cells, name: str, is_used: 
     if is_bad.any():
         value = cells.array[cells.codes[is_bad.argmax()]].as_py()
         shown = "missing" if value is None else repr(value[:40])
-        source, row = _locate(origins, int(is_bad.argmax()))
+        source, row = locate(origins, int(is_bad.argmax()))
         raise ValueError(
             f"{source.name}: the weight {name!r} is {shown} in data row {row}. It must be a "
             "number from 0 up."

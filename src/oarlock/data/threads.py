@@ -9,16 +9,18 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-_MAX_THREADS = 8
+MAX_THREADS = 8
 
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
 
 
-def in_parallel(function: Callable[[_Input], _Output], columns: Iterable[_Input]) -> list[_Output]:
-    """Maps a function over columns."""
-    with ThreadPoolExecutor(min(pa.cpu_count(), _MAX_THREADS)) as pool:
-        return list(pool.map(function, columns))
+def in_parallel(
+    function: Callable[[_Input], _Output], items: Iterable[_Input], max_threads: int = MAX_THREADS
+) -> list[_Output]:
+    """Maps a function over items, such as a table's columns."""
+    with ThreadPoolExecutor(min(pa.cpu_count(), max_threads)) as pool:
+        return list(pool.map(function, items))
 
 
 def read_ahead(items: Generator[_Output, None, None]) -> Iterator[_Output]:

@@ -37,7 +37,7 @@ def _restore_holdout(store: ColumnStore, head: ModelHead, config: Config) -> Hol
         folds = splits.by_groups(store.column(column), fraction, members, config.seed)
         return Holdout("groups", folds)
     # The cut was the time nearest to the fraction, whether or not it was a midnight.
-    timeline = Timeline(column, store.take([column], store.draw_rows(config.seed))[column])
+    timeline = Timeline(column, store.take_column(column, store.draw_rows(config.seed)))
     times, earlier_rows = np.unique(timeline.sample_times, return_index=True)
     later_shares = 1 - earlier_rows[1:] / len(timeline.sample_times)
     cut = float(times[1:][np.abs(later_shares - fraction).argmin()])

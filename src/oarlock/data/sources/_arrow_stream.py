@@ -7,8 +7,7 @@ import pyarrow as pa
 
 from oarlock.data.packing import pack, unpack
 from oarlock.data.scratch import ScratchFile
-from oarlock.data.sources._source import Block, Source, is_string_type
-from oarlock.data.spelling import is_readable
+from oarlock.data.sources._source import Block, Source
 
 
 class StreamSource(Source):
@@ -30,13 +29,10 @@ class StreamSource(Source):
             digest.update(self._file.read(extent))
         return digest.hexdigest()
 
-    def holds_text(self, name: str) -> bool:
-        return is_string_type(self._schema[self._position(name)].type)
+    def _stored_type(self, position: int) -> pa.DataType:
+        return self._schema[position].type
 
     def _read(self, positions: list[int]) -> Iterator[Block]:
-        for field in map(self._schema.field, positions):
-            if not is_readable(field.type):
-                raise self._nested_error(field.name, field.type)
         for extent in self._extents:
             columns = unpack(self._file.read(extent))
             yield Block(len(columns[0]), [columns[position] for position in positions])

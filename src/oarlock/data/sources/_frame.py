@@ -4,10 +4,11 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 
+import pyarrow as pa
+
 from oarlock.data import in_memory
 from oarlock.data.cells import ArrowColumn
-from oarlock.data.sources._source import Block, Source, is_string_type
-from oarlock.data.spelling import is_readable
+from oarlock.data.sources._source import Block, Source
 
 
 class FrameSource(Source):
@@ -34,9 +35,9 @@ class FrameSource(Source):
                 digest.update(repr(value).encode())
         return digest.hexdigest()
 
-    def holds_text(self, name: str) -> bool:
-        key = self._keys[self._position(name)]
-        return is_string_type(in_memory.as_array(str(key), self._table[key]).type)
+    def _stored_type(self, position: int) -> pa.DataType:
+        key = self._keys[position]
+        return in_memory.as_array(str(key), self._table[key]).type
 
     def _read(self, positions: list[int]) -> Iterator[Block]:
         yield self._block(in_memory.as_lossless_array, positions)
@@ -49,7 +50,4 @@ class FrameSource(Source):
     ) -> Block:
         keys = [self._keys[position] for position in positions]
         arrays = [to_arrow(str(key), self._table[key]) for key in keys]
-        for key, array in zip(keys, arrays, strict=True):
-            if not is_readable(array.type):
-                raise self._nested_error(key, array.type)
         return Block(len(arrays[0]), arrays)

@@ -8,15 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 
-from oarlock.data.sources._source import (
-    Block,
-    Cursor,
-    FileSource,
-    ReadHints,
-    chunk_rows,
-    is_string_type,
-)
-from oarlock.data.spelling import is_readable
+from oarlock.data.sources._source import Block, Cursor, FileSource, ReadHints, chunk_rows
 
 #: What pandas calls the index of a data frame when it has no name.
 _PANDAS_INDEX = re.compile(r"^__index_level_\d+__$")
@@ -32,12 +24,12 @@ class ParquetSource(FileSource):
             self._row_groups = file.num_row_groups
         self._set_header([_PANDAS_INDEX.sub("", column) for column in self._schema.names])
 
-    def holds_text(self, name: str) -> bool:
-        return self._is_stored(name) and is_string_type(self._schema[self._position(name)].type)
-
     def cuts(self, part_bytes: int) -> list[int]:
         groups_per_part = max(1, self._row_groups * part_bytes // self.size)
         return list(range(groups_per_part, self._row_groups, groups_per_part))
+
+    def _stored_type(self, position: int) -> pa.DataType:
+        return self._schema[position].type
 
     def _read(self, positions: list[int]) -> Iterator[Block]:
         return self._read_between(positions, Cursor(), None)
@@ -47,11 +39,7 @@ class ParquetSource(FileSource):
     ) -> Iterator[Block]:
         groups = range(cursor.offset, cut or self._row_groups)
         cursor.offset = groups.stop
-        fields = [self._schema[position] for position in positions]
-        for field in fields:
-            if not is_readable(field.type):
-                raise self._nested_error(field.name, field.type)
-        names = [field.name for field in fields]
+        names = [self._schema[position].name for position in positions]
         with self._open() as file:
             for batch in file.iter_batches(chunk_rows(len(names)), groups, names):
                 batch.validate(full=True)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oarlock._base.checks import suggest
 from oarlock.data.cells import ArrowColumn, Mask
-from oarlock.data.spelling import folded_name, tidy_name
+from oarlock.data.spelling import folded_name, is_readable, tidy_name
 
 MAX_COLUMNS = 1000
 #: The limit for a line, a record or a cell.
@@ -147,7 +147,10 @@ class Source(abc.ABC):
 
     def holds_text(self, name: str) -> bool:
         """Returns whether the format says that a column is text, even if it looks like numbers."""
-        return False
+        dtype = self._stored_type(self._position(name)) if self._is_stored(name) else pa.null()
+        if pa.types.is_dictionary(dtype):
+            dtype = dtype.value_type
+        return dtype in (pa.string(), pa.large_string(), pa.string_view())
 
     def blank_rows(self, first_row: int, table: pa.Table) -> Mask | None:
         """Returns which rows of a table, read from `first_row` on, a spreadsheet left empty."""
@@ -174,6 +177,10 @@ class Source(abc.ABC):
     def _read_stored(self, positions: list[int]) -> Iterator[Block]:
         """Serves `stored_tables`. A format whose `_read` turns values into text overrides it."""
         return self._read(positions)
+
+    def _stored_type(self, position: int) -> pa.DataType:
+        """Returns a column's type, or the null type in a format whose columns have none."""
+        return pa.null()
 
     def _interpret(self, name: str, column: ArrowColumn) -> ArrowColumn:
         """Undoes what is particular to this file in how it writes a column's values."""
@@ -219,6 +226,8 @@ class Source(abc.ABC):
                 value = self.partition[self.find(name)] if name in self else None
                 return pa.repeat(value, block.rows)
             array = block.arrays[index_of[position]]
+            if not is_readable(array.type):
+                raise self._nested_error(self.find(name), array.type)
             return array if is_verbatim else self._interpret(name, array)
 
         max_rows = chunk_rows(len(positions))
@@ -272,9 +281,3 @@ class FileSource(Source):
 def chunk_rows(num_columns: int) -> int:
     """Returns how many rows to read at a time."""
     return min(_CHUNK_ROWS, _CHUNK_CELLS // max(num_columns, 1))
-
-
-def is_string_type(dtype: pa.DataType) -> bool:
-    if pa.types.is_dictionary(dtype):
-        dtype = dtype.value_type
-    return dtype in (pa.string(), pa.large_string(), pa.string_view())

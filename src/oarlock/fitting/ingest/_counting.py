@@ -87,12 +87,12 @@ class TrainingColumns:
         min_count: int,
         limit_of: Callable[[CategoricalFeature], int],
     ) -> list[Vocabulary]:
-        def count(feature: CategoricalFeature) -> list[pa.Array]:
+        def count(feature: CategoricalFeature) -> pa.StructArray:
             totals = self._count(feature, min_count, limit_of(feature)).sort_by("value")
-            return list(map(contiguous, totals.columns))
+            return pa.StructArray.from_arrays(list(map(contiguous, totals.columns)), _COUNTS.names)
 
         results = divided(count, features, _COLUMNS_AT_ONCE)
-        return [Vocabulary(values, counts.to_numpy()) for values, counts in results]
+        return [Vocabulary(x.field("value"), x.field("count").to_numpy()) for x in results]
 
     def _count(self, feature: CategoricalFeature, min_count: int, limit: int) -> pa.Table:
         """Returns the `limit` commonest of the values that occur `min_count` times."""

@@ -1,11 +1,9 @@
 """Encodes a job's rows once, into a shuffle store for training and another for validation."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import pyarrow as pa
 
@@ -17,24 +15,12 @@ from oarlock.fitting.ingest._dividing import divided
 from oarlock.fitting.ingest._row_counts import RowCounter
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
 from oarlock.models.evaluation import LabelTotals
-from oarlock.models.schema import (
-    CATEGORICAL,
-    CROSSES,
-    ITEM_WEIGHTS,
-    POSITIONS,
-    Encoded,
-    Schema,
-    ValueAudit,
-)
+from oarlock.models.schema import Encoded, Schema, ValueAudit
 
 #: The fields that a stored record has besides those of `Schema.encode`.
 LABEL = "label"
 WEIGHT = "weight"
 FOLD = "fold"
-
-_ENCODED = CATEGORICAL, CROSSES, ITEM_WEIGHTS, POSITIONS
-#: At most this many processes encode a chunk each at a time, since all hold all of those chunks.
-_MAX_ENCODERS = 8
 
 
 class LabelledChunk(NamedTuple):
@@ -120,7 +106,8 @@ class Examples:
     ) -> None:
         """Encodes the rows, and stores each for training, for validation or for both.
 
-        All processes call this together. Each encodes some of the rows, and stores all of them.
+        All processes call this together. Each looks up the values of some features, and stores
+        all rows.
 
         Args:
             chunks: The rows.
@@ -129,25 +116,20 @@ class Examples:
         # One chunk is written while the next is encoded.
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer:
-            for chunk, encoded in self._encode_all(iter(chunks)):
+            for chunk in chunks:
+                encoded = self._encode(chunk)
                 if writing is not None:
                     writing.result()
                 writing = writer.submit(self._add, chunk, encoded, adjust_validation)
             if writing is not None:
                 writing.result()
 
-    def _encode_all(
-        self, chunks: Iterator[LabelledChunk]
-    ) -> Iterator[tuple[LabelledChunk, Encoded]]:
-        def encode(chunk: LabelledChunk) -> list[pa.Array]:
-            encoded = self._schema.encode(chunk.cells, is_counted=chunk.folds != VALIDATE_ONLY)
-            # The arrays lie in memory column by column, so this copies nothing.
-            return [pa.array(encoded[name].ravel("F")) for name in _ENCODED]
-
-        while some := list(itertools.islice(chunks, min(jax.process_count(), _MAX_ENCODERS))):
-            for chunk, flat in zip(some, divided(encode, some), strict=True):
-                arrays = (x.to_numpy().reshape(len(chunk.folds), -1, order="F") for x in flat)
-                yield chunk, dict(zip(_ENCODED, arrays, strict=True))
+    def _encode(self, chunk: LabelledChunk) -> Encoded:
+        # An id for each row would cost more to send than to gather, so only each value's is sent.
+        features = self._schema.lookup_features
+        found = divided(lambda x: pa.array(x.value_ids(chunk.cells)), list(features.values()))
+        value_ids = {number: ids.to_numpy() for number, ids in zip(features, found, strict=True)}
+        return self._schema.encode(chunk.cells, chunk.folds != VALIDATE_ONLY, value_ids)
 
     def _add(
         self,

@@ -68,7 +68,8 @@ def fit_first_schema(dataset: Dataset, may_lower_min_count: bool) -> FirstSchema
             "made, leave it out with --ignore."
         )
     schema = apply_analysis(schema, trained, analysis)
-    usual = measure_anomalies(schema, drift, later if has_later else sample.cells, config.split_by)
+    compared = later if has_later else sample.cells
+    usual = first_of(lambda: measure_anomalies(schema, drift, compared, config.split_by))
     return FirstSchema(
         schema, decisions, drift, usual, validation_files, resolved(config.min_count)
     )
@@ -97,7 +98,7 @@ def _fit_features(dataset: Dataset) -> tuple[Schema, list[ColumnDecision]]:
 
 
 def _measure_drift(dataset: Dataset, schema: Schema, earlier: Chunk, later: Chunk) -> Drift:
-    drift = Drift.measure(schema, earlier, later)
+    drift = Drift(**first_of(lambda: dataclasses.asdict(Drift.measure(schema, earlier, later))))
     if dataset.holdout.timeline is None:
         return drift
     # The held-out rows may share a day with the others, but the rows to predict will not.

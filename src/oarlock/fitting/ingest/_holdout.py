@@ -116,7 +116,7 @@ def _at_random(store: ColumnStore, head: ModelHead, config: Config) -> tuple[Con
 def _by_column(store: ColumnStore, head: ModelHead, config: Config) -> tuple[Config, Holdout]:
     column = resolved(config.split_by)
     # The draw must not depend on the other columns, of which a resumed run reads fewer.
-    sample = store.take([column], store.draw_rows(config.seed, num_columns=1))[column]
+    sample = store.take_column(column, store.draw_rows(config.seed, num_columns=1))
     config = config.with_defaults(split=split_for(column, sample))
     if config.split == "groups":
         return _by_groups(store, column, config)

@@ -1,7 +1,7 @@
 """The schema: how a model sees rows. It is stored with the model, and never encodes differently."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Annotated, NamedTuple, TypeAlias, TypeVar
@@ -21,6 +21,7 @@ from oarlock.models.schema._crosses import CountedCross, Cross
 from oarlock.models.schema._declared import DeclaredFeature
 from oarlock.models.schema._names import distinct_names, name_of_feature
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
+from oarlock.models.schema._padding import FeatureIds
 from oarlock.models.schema._side_tables import Join, SideTable, joined
 
 IdFeature: TypeAlias = Annotated[
@@ -125,6 +126,12 @@ class Schema:
         return sum(not feature.max_items for feature in self.categorical)
 
     @functools.cached_property
+    def lookup_features(self) -> dict[int, CategoricalFeature]:
+        """By their numbers, the features that have `value_ids`."""
+        single = enumerate(self.categorical[: self.num_single])
+        return {number: x for number, x in single if isinstance(x, CategoricalFeature)}
+
+    @functools.cached_property
     def cross_dependencies(self) -> list[list[int]]:
         """For each cross, the numbers of the categorical features whose ids it depends on."""
         dependencies = []
@@ -210,12 +217,18 @@ class Schema:
         """Adds the side tables' columns to rows that have `request_columns`."""
         return joined(chunk, self.joins)
 
-    def encode(self, chunk: Chunk, is_counted: Mask | bool = False) -> Encoded:
+    def encode(
+        self,
+        chunk: Chunk,
+        is_counted: Mask | bool = False,
+        value_ids: Mapping[int, Integers] | None = None,
+    ) -> Encoded:
         """Turns rows into the model's inputs.
 
         Args:
             chunk: The rows, with all of `columns`. `joined` adds those of the side tables.
             is_counted: Which of them the schema has been fitted to, or extended by.
+            value_ids: Those of `lookup_features`, if the caller has looked them up already.
 
         Returns:
             CATEGORICAL: Each feature's own ids, of shape [rows, sum of `id_widths`].
@@ -224,7 +237,7 @@ class Schema:
             POSITIONS: Of shape [rows, numeric features], with NaN for a missing value.
         """
         rows = count_rows(chunk)
-        values = self.encode_features(chunk)
+        values = self.encode_features(chunk, value_ids)
         levels = self.discretize(values.ids, values.positions) if self.crosses else []
         cross_ids = _map(lambda cross: cross.encode(levels, is_counted), self.crosses, rows)
         return {
@@ -234,11 +247,20 @@ class Schema:
             POSITIONS: _stack(values.positions, rows, np.float32),
         }
 
-    def encode_features(self, chunk: Chunk) -> FeatureValues:
+    def encode_features(
+        self, chunk: Chunk, value_ids: Mapping[int, Integers] | None = None
+    ) -> FeatureValues:
         """Encodes each feature on its own, without the crosses."""
         rows = count_rows(chunk)
         pieces = self.model_constants.pieces
-        encoded = _map(lambda feature: feature.encode(chunk), self.categorical, rows)
+
+        def encode(number: int) -> FeatureIds:
+            feature = self.categorical[number]
+            if value_ids and number in value_ids:
+                return FeatureIds(value_ids[number].take(chunk[feature.columns[0]].codes))
+            return feature.encode(chunk)
+
+        encoded = _map(encode, range(len(self.categorical)), rows)
         ids = [feature.ids for feature in encoded]
         weights = [feature.weights for feature in encoded if feature.weights is not None]
         positions = _map(lambda feature: feature.encode(chunk, ids, pieces), self.numeric, rows)
