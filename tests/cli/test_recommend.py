@@ -1,16 +1,23 @@
 """The ready recommenders, through the command and through `fit`."""
 
+import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import oarlock as ol
 from oarlock.cli import main
+from oarlock.data.sources import ReadHints, open_sources
+from oarlock.fitting.recommending import RecommenderFolder, _retraining
 from oarlock.fitting.recommending._log import Log
-from oarlock.models.retrieval.events import NO_VALUES, as_cells
+from oarlock.models.retrieval.events import Columns
+from oarlock.models.retrieval.ranking import Catalogue
+from oarlock.serving.http._recommender import ServedRecommender
+from oarlock.serving.http._servable import Query
 from tests.serving.http.servers import serving
 
 ITEMS = 60
@@ -29,6 +36,16 @@ def walks(users=300):
 
 def following(events):
     return events.sort_values("when").groupby("who").what.last().add(1).mod(ITEMS)
+
+
+def next_day():
+    return following(walks()).reset_index().assign(when="2024-02-01")
+
+
+def read_log(events, earlier=None):
+    columns = Columns("who", "what", "when")
+    with open_sources(events, ReadHints(columns.names)) as sources:
+        return Log.read(sources, columns, earlier)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +74,16 @@ def test_every_user_gets_the_next_item_and_none_that_was_seen(oarlock, run, tmp_
     assert top.merge(walks()).empty
     first = top[top["rank"] == 1].set_index("who").what.drop("once")
     assert (first.sort_index() == following(walks())).mean() > 0.95
-    assert "NDCG" in (run / "report.html").read_text().upper()
+
+
+def test_the_report_has_the_figures_and_the_counts(run, model):
+    page = (run / "report.html").read_text()
+    figures = model.validation
+    counts = {"users": 301, "items": ITEMS, "events": 1201, "skipped_rows": 2, "repeats": 9}
+    assert figures["data"] == counts | {"new_events": 1201}
+    for title, text in ("NDCG@10", f"{figures['ndcg']:.4f}"), ("Users", "301"), ("Events", "1,201"):
+        assert f"<dt>{title}</dt><dd>{text}</dd>" in page
+    assert f"an NDCG of {figures['popular']['ndcg']:.4f}" in page
 
 
 def test_evaluation_agrees_with_the_lists(oarlock, run, model, tmp_path):
@@ -110,6 +136,27 @@ def test_an_export_recommends_as_its_run_does(oarlock, run, model, tmp_path):
     )
 
 
+def test_lists_longer_than_any_compiled_search_are_exact():
+    rng = np.random.default_rng(0)
+    vectors = np.float32(rng.integers(-999, 999, (700, 3)))
+    query, seen, allowed = np.float32([[1, 1e-3, 1]]), np.arange(50), np.arange(0, 600)
+    lists = Catalogue(vectors, np.ones(700), allowed).best(
+        query, ol.Bags(seen, np.array([50])), 560
+    )
+    expected = 50 + np.argsort(-vectors[50:600] @ query[0], kind="stable")
+    assert lists.items[0].tolist() == [*expected, *[-1] * 10]
+
+
+def test_a_server_compiles_nothing_once_it_has_warmed_up(model):
+    served = ServedRecommender(model)
+    served.warm_up()
+    with jax.no_tracing():
+        for rows, k, length in (1, 1, 0), (3, 50, 1), (9, 1000, 70), (70, 10, 40), (600, 10, 1):
+            columns = {"who": ["u3"], "history": [list(range(length))], "k": [k]}
+            outputs = served.predict([Query(rows, served._checked(columns, rows))])
+            assert outputs["items"].shape == (rows, min(k, ITEMS))
+
+
 @pytest.mark.wide
 def test_the_server_answers_with_lists(run, model):
     path = "/v1/models/model:predict"
@@ -155,13 +202,10 @@ def test_mistakes_are_named_and_leave_no_folder(changes, message, tmp_path):
 
 
 def test_nothing_of_a_held_out_time_or_later_is_trained_on():
-    none = np.zeros(0, int)
-    empty = Log(NO_VALUES, NO_VALUES, ol.Bags(none, none), none, none == 0)
     # Each item is named after its time, and each user's last two events are tied.
-    times = np.tile([3.0, 1.0, 3.0, 2.0], 10)
-    items = as_cells("item", ["3a", "1", "3b", "2"] * 10)
-    log = empty._with_events(as_cells("user", np.repeat(np.arange(10), 4)), items, times)
-    training, users, relevant = log.split(is_ordered=True, seed=0)
+    events = {"what": ["3a", "1", "3b", "2"] * 10, "when": [3, 1, 3, 2] * 10}
+    log = read_log(events | {"who": np.repeat(np.arange(10), 4)})
+    training, _, users, relevant = log.split(is_ordered=True, seed=0)
     histories = np.split(log.items.values[training.values], training.lengths.cumsum())
     assert [histories[user].tolist() for user in users] == [["1", "2"]] * 5
     assert log.items.values[relevant.values].tolist() == ["3a", "3b"] * 5
@@ -202,11 +246,76 @@ def test_a_retrain_learns_new_items_and_remembers_the_old(run):
             "when": ["2024-02-01", "2024-02-02"] * 80,
         }
     )
-    model = ol.fit(today, init_from=run, epochs=2)
+    with pytest.warns(UserWarning, match="100% of the new events have a 'what' that no earlier"):
+        model = ol.fit(today, init_from=run, epochs=2)
+    assert model.validation["kept"] == "new" and model.validation["previous"]["ndcg"] == 0
     assert model.recommend(histories=[[100], [7, 8]], k=1)["what"].tolist() == [101, 9]
     assert not model.recommend(["u0"])["popular"].any()
-    with pytest.raises(ValueError, match="learned all of these events"):
+    with pytest.raises(ValueError, match="has all of these events already"):
         ol.fit(walks(), init_from=run)
+
+
+def test_a_shuffled_day_is_named_and_changes_no_list_but_for_its_items(
+    oarlock, run, model, tmp_path
+):
+    day = next_day()
+    day["what"] = np.random.default_rng(0).permutation(day.what)
+    day.loc[len(day)] = "newcomer", 5, "2024-02-01"
+    day.to_csv(tmp_path / "day.csv", index=False)
+    command = "train", tmp_path / "day.csv", "--init-from", run, "--epochs", 1
+    output = oarlock(*command, "--out", tmp_path / "today")
+    assert "Kept the previous model" in output.out
+    for text in output.err, (tmp_path / "today/report.html").read_text():
+        assert "as if they were shuffled" in text and "The previous model is kept" in text
+    result = json.loads(oarlock(*command, "--out", tmp_path / "today", "--json").out)
+    assert result["kept"] == "previous" and result["ndcg"] == result["previous"]["ndcg"]
+
+    today = ol.load(tmp_path / "today")
+    yesterdays = pd.DataFrame(model.recommend(k=4))[["who", "what"]]
+    is_unseen = yesterdays.merge(day, how="left").when.isna()
+    expected = yesterdays[is_unseen].groupby("who").head(3)
+    users = expected.who.unique()
+    assert today.recommend(users, 3)["what"].tolist() == list(expected.what)
+    assert today.recommend("newcomer", 1)["popular"].all()
+
+    parent = RecommenderFolder(tmp_path / "today").as_parent()
+    assert len(parent.log.times) == 1201
+    assert parent.weights.checkpoints.steps() == [32]
+
+
+def test_kept_weights_pass_over_an_item_that_they_have_not_learned(run, model):
+    day = {"who": ["u3"], "what": [999], "when": ["2024-02-01"]}
+    log = read_log(day, RecommenderFolder(run).as_parent().log)
+    today = _retraining.with_events(model, log, log.histories)
+    np.testing.assert_array_equal(today.vectors("who")[1], model.vectors("who")[1])
+
+
+def test_a_retrain_keeps_the_previous_weights_only_if_they_are_clearly_better(run, model):
+    parent = RecommenderFolder(run).as_parent()
+    log = read_log(next_day(), parent.log)
+    split = log.split(is_ordered=True, seed=0)
+    usual = parent.inheritance.usual
+    same = _retraining.with_events(model, log, split.training)
+    assert _retraining.check_new_ids(log, usual) == {"user": 0, "item": 0}
+    verdict = _retraining.compare(model, same, log, split, usual)
+    assert not verdict.keeps_previous and not verdict.looks_shuffled
+    held_out = next_day()[lambda day: day.who.isin(log.users.values[split.users])]
+    assert verdict.figures["ndcg"] == pytest.approx(model.evaluate(held_out)["ndcg"])
+
+    ruined = dataclasses.replace(same, item_vectors=same.item_vectors[::-1].copy())
+    with pytest.warns(UserWarning, match="kept, since it is better on the held-out events"):
+        assert _retraining.compare(model, ruined, log, split, usual).keeps_previous
+
+
+@pytest.mark.parametrize("column", ["who", "what"])
+def test_renamed_ids_are_named(column):
+    day = next_day()
+    day[column] = "new-" + day[column].astype(str)
+    log = read_log(day, read_log(walks()))
+    with pytest.warns(UserWarning, match=f"100% of the new events have a '{column}'"):
+        shares = _retraining.check_new_ids(log, _retraining.Usual())
+    # In a log whose ids are new every day, that has become usual by the next retrain.
+    _retraining.check_new_ids(log, _retraining.Usual(new_ids=shares))
 
 
 @pytest.mark.wide

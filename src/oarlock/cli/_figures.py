@@ -34,11 +34,14 @@ def summary_lines(result: Mapping[str, object]) -> list[str]:
 
 
 def recommender_lines(figures: JsonObject, k: int) -> list[str]:
-    """Returns a line for each metric of a recommender, beside that of the popular items."""
-    return [f"{figures['users']:,} users"] + [
-        f"{f'{title}@{k}':<13} {figures[name]:.4f}  (popular items: {figures['popular'][name]:.4f})"
-        for name, title in _LIST_METRIC_TITLES.items()
-    ]
+    """Returns a line for each metric, beside the popular items and a retrain's other model."""
+    other = "retrained" if "retrained" in figures else "previous"
+    rivals = {"popular": "popular items", other: f"{other} model"}
+    lines = [f"{figures['users']:,} users"]
+    for name, title in _LIST_METRIC_TITLES.items():
+        beside = [f"{text}: {figures[x][name]:.4f}" for x, text in rivals.items() if x in figures]
+        lines.append(f"{f'{title}@{k}':<13} {figures[name]:.4f}  ({', '.join(beside)})")
+    return lines
 
 
 def _lines_of_one_label(result: Mapping[str, object]) -> list[str]:

@@ -99,10 +99,11 @@ def train(
     if as_json:
         print(json.dumps(result))
         return
-    print(f"\nKept the model in {printable(out)}.")
+    kept = "the previous model" if result["kept"] == "previous" else "the model"
+    print(f"\nKept {kept} in {printable(out)}.")
     if result["users"]:
         print(
-            "On the held-out events, before it learned them:",
+            "On the held-out events, which it had not trained on when it was measured:",
             *recommender_lines(result, result["k"]),
             sep="\n  ",
         )

@@ -41,6 +41,8 @@ PREVIOUS: Subfolder = "previous"
 #: Has the encoded rows, until the run ends.
 ENCODED: Subfolder = "encoded"
 
+#: Has a recommender's settings and the digests of its files, and marks the folder as one's.
+RECOMMENDER = "recommender.json"
 _CONFIG = "config.toml"
 _SCHEMA = "schema.json"
 _INPUTS = "inputs.json"

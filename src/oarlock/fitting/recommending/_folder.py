@@ -12,42 +12,57 @@ import pydantic
 
 from oarlock import serving
 from oarlock._base import remote
+from oarlock._base.bags import filtered
 from oarlock._base.checks import check_format_version, difference
 from oarlock._base.sealed import sealed, unsealed
 from oarlock._base.types import JsonObject
-from oarlock.data.cells import Floats
+from oarlock.data.cells import Floats, Mask
 from oarlock.fitting.recommending._log import Log
+from oarlock.fitting.recommending._retraining import Usual
 from oarlock.fitting.recommending._settings import Settings
 from oarlock.fitting.recommending._side_columns import SideColumns
-from oarlock.fitting.run_folder import FINAL, RunFolder, is_same_data
+from oarlock.fitting.run_folder import (
+    FINAL,
+    PREVIOUS,
+    RECOMMENDER,
+    Outcome,
+    RunFolder,
+    is_same_data,
+)
 from oarlock.models.retrieval.model import Recommender
-from oarlock.models.retrieval.network import Network
 from oarlock.storage.exports import DESCRIPTION
 
 _FORMAT_VERSION = 1
-_INPUTS = "recommender.json"
-_TIMES = "times.npz"
-_SIDE_COLUMNS = "side_columns.json"
+_EVENTS = "events.npz"
+_RETRAINING = "retraining.json"
 _MODEL = "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Inheritance:
+    """What a run leaves to a retrain, besides its events and its weights."""
+
+    #: By "user" or "item".
+    side: dict[str, SideColumns]
+    usual: Usual
 
 
 class Parent(NamedTuple):
     """What a retrain takes over from a finished run."""
 
     settings: Settings
-    network: Network
+    model: Recommender
     log: Log
-    #: By "user" or "item".
-    side: dict[str, SideColumns]
+    inheritance: Inheritance
     #: The folder whose latest checkpoint has the weights.
-    weights: str
+    weights: RunFolder
 
 
 class RecommenderFolder(RunFolder):
     """A trainer's folder, which ends with an export of the model in it."""
 
     def has_run(self) -> bool:
-        return _INPUTS in self.names()
+        return RECOMMENDER in self.names()
 
     def is_finished(self) -> bool:
         return DESCRIPTION in remote.names(self._model_path)
@@ -56,7 +71,7 @@ class RecommenderFolder(RunFolder):
         """Starts a new run, or else checks that the folder's has these settings and files."""
         if not self.has_run():
             self.check_unused()
-            self.write(_INPUTS, sealed({"format_version": _FORMAT_VERSION} | inputs))
+            self.write(RECOMMENDER, sealed({"format_version": _FORMAT_VERSION} | inputs))
             return
         saved = self.inputs()
         problem = difference(saved["asked"], inputs["asked"])
@@ -73,19 +88,32 @@ class RecommenderFolder(RunFolder):
             )
 
     def inputs(self) -> JsonObject:
-        inputs = self._parse(_INPUTS, lambda data: unsealed(json.loads(data), True))
+        inputs = self._parse(RECOMMENDER, lambda data: unsealed(json.loads(data), True))
         check_format_version(self.location, inputs["format_version"], _FORMAT_VERSION)
         return inputs
 
-    def keep(self, model: Recommender, log: Log, side: dict[str, SideColumns]) -> None:
-        """Writes what a retrain needs, and then the model, which finishes the run."""
-        times = io.BytesIO()
-        np.savez(times, times=log.times)
-        self.write(_TIMES, times.getvalue())
-        self.write(
-            _SIDE_COLUMNS,
-            sealed({"side": {role: dataclasses.asdict(x) for role, x in side.items()}}),
-        )
+    def keep(
+        self, model: Recommender, log: Log, inheritance: Inheritance, weights: RunFolder | None
+    ) -> None:
+        """Writes what a retrain and the report need, and then the model, which finishes the run.
+
+        Args:
+            model: The model that the run stands for.
+            log: Its events.
+            inheritance: For a retrain.
+            weights: The parent's weights if those are kept, and None if the run's own are.
+        """
+        is_unlearned = np.zeros_like(log.is_unlearned)
+        if weights is not None:
+            is_unlearned = log.is_unlearned
+            step = weights.checkpoints.steps()[-1]
+            copy = self.subfolder(PREVIOUS).checkpoints.at(step)
+            remote.copy_folder(weights.checkpoints.at(step), copy)
+        events = io.BytesIO()
+        np.savez(events, times=log.times, is_unlearned=is_unlearned)
+        self.write(_EVENTS, events.getvalue())
+        self.write(_RETRAINING, sealed(dataclasses.asdict(inheritance)))
+        self.finish(Outcome(FINAL if weights is None else PREVIOUS, model.validation))
         model.export(self._model_path)
 
     def recommender(self) -> Recommender:
@@ -101,15 +129,23 @@ class RecommenderFolder(RunFolder):
         if not self.has_run():
             raise ValueError(f"{self.location} is no run of a recommender, as --init-from needs.")
         model = self.recommender()
-        times = self._parse(_TIMES, _read_times)
-        adapter = pydantic.TypeAdapter(dict[str, SideColumns])
-        side = self._parse(
-            _SIDE_COLUMNS,
-            lambda data: adapter.validate_python(unsealed(json.loads(data), True)["side"]),
+        times, is_unlearned = self._parse(_EVENTS, _read_events)
+        adapter = pydantic.TypeAdapter(Inheritance)
+        inheritance = self._parse(
+            _RETRAINING, lambda data: adapter.validate_python(unsealed(json.loads(data), True))
         )
-        log = Log(model.users, model.items, model.histories, times, np.zeros(len(times), bool))
-        settings = Settings(**self.inputs()["asked"])
-        return Parent(settings, model.network, log, side, self.subfolder(FINAL).location)
+        is_kept = ~model.is_set_aside
+        log = Log(
+            model.columns,
+            model.users,
+            model.items,
+            filtered(model.histories, is_kept),
+            times[is_kept],
+            is_new=np.zeros(np.count_nonzero(is_kept), bool),
+            is_unlearned=is_unlearned[is_kept],
+        )
+        weights = self.subfolder(self.outcome().part or FINAL)
+        return Parent(Settings(**self.inputs()["asked"]), model, log, inheritance, weights)
 
     def model_digest(self) -> str:
         """Tells the finished model from any other. Its description has the weights' checksums."""
@@ -120,9 +156,9 @@ class RecommenderFolder(RunFolder):
         return remote.join(self.location, _MODEL)
 
 
-def _read_times(data: bytes) -> Floats:
+def _read_events(data: bytes) -> tuple[Floats, Mask]:
     try:
         with np.load(io.BytesIO(data)) as arrays:
-            return arrays["times"]
+            return arrays["times"], arrays["is_unlearned"]
     except (zipfile.BadZipFile, EOFError) as error:
         raise ValueError(error) from None

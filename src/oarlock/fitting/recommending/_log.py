@@ -15,8 +15,9 @@ from oarlock.models.retrieval.events import (
     NO_VALUES,
     Columns,
     Vocabulary,
+    complete_rows,
     distinct,
-    read_columns,
+    read_all_rows,
     times_of,
 )
 
@@ -29,9 +30,11 @@ class Split(NamedTuple):
     """A log's events, divided for validation."""
 
     training: Bags
-    #: Those who are validated on. There may be none.
+    #: For each of the log's events, whether it is among `training`.
+    is_training: Mask
+    #: The users whose events are held out. There may be none.
     users: Integers
-    #: For each of those, the held-out items that the user has not had in training.
+    #: For each of those users, the held-out items that the user has not had in training.
     relevant: Bags
 
 
@@ -41,30 +44,39 @@ class Log:
 
     Attributes:
         times: For each of `histories.values`. They are zeros if the log has none.
-        is_new: For each, whether an earlier run has not had it.
+        is_new: For each event, whether it has come with this run's files.
+        is_unlearned: For each event, whether the weights have yet to learn it. Those are the new
+            events, and the events of earlier retrains that kept their previous model.
+        skipped_rows: How many rows of this run's files lack a user, an item or a time.
+        repeats: How many of their other rows repeat an event.
     """
 
+    columns: Columns
     users: Vocabulary
     items: Vocabulary
     histories: Bags
     times: Floats
     is_new: Mask
+    is_unlearned: Mask
+    skipped_rows: int = 0
+    repeats: int = 0
 
     @staticmethod
     def read(sources: Sequence[Source], columns: Columns, earlier: "Log | None") -> "Log":
         """Adds the sources' events to any earlier ones. An event that is repeated counts once."""
-        users, items, *rest = read_columns(sources, columns.names)
+        all_rows = read_all_rows(sources, columns.names)
+        users, items, *rest = complete_rows(columns.names, all_rows)
         times = times_of(str(columns.time), rest[0]) if rest else np.zeros(len(users))
         if earlier is None:
-            empty = [
+            no_users, no_items = (
                 Vocabulary(NO_VALUES.text, all(source.holds_text(name) for source in sources))
                 for name in (columns.user, columns.item)
-            ]
-            none = np.zeros(0, np.int32)
-            earlier = Log(empty[0], empty[1], Bags(none, none), np.zeros(0), none == 0)
-        return earlier._with_events(users, items, times)
+            )
+            none, mask = np.zeros(0, np.int32), np.zeros(0, bool)
+            earlier = Log(columns, no_users, no_items, Bags(none, none), np.zeros(0), mask, mask)
+        return earlier._with_events(users, items, times, len(all_rows[0]) - len(users))
 
-    def _with_events(self, users: Cells, items: Cells, times: Floats) -> "Log":
+    def _with_events(self, users: Cells, items: Cells, times: Floats, skipped_rows: int) -> "Log":
         all_users, all_items = self.users.extended(users), self.items.extended(items)
         who = np.concatenate([owners(self.histories.lengths), all_users.find(users)])
         what = np.concatenate([self.histories.values, all_items.find(items)])
@@ -72,12 +84,34 @@ class Log:
         order = np.lexsort((what, when, who))
         is_first = np.ones(len(order), bool)
         is_first[1:] = np.any([np.diff(column[order]) != 0 for column in (who, what, when)], 0)
-        if not is_first.all():
-            notices.inform(f"{np.count_nonzero(~is_first):,} events are repeats, and count once.")
+        repeats = int(np.count_nonzero(~is_first))
+        if repeats:
+            notices.inform(f"{repeats:,} events are repeats, and count once.")
         kept = np.sort(order[is_first])
         kept = kept[np.lexsort((when[kept], who[kept]))]
         histories = Bags(what[kept], np.bincount(who[kept], minlength=len(all_users)))
-        return Log(all_users, all_items, histories, when[kept], kept >= len(self.times))
+        return dataclasses.replace(
+            self,
+            users=all_users,
+            items=all_items,
+            histories=histories,
+            times=when[kept],
+            is_new=kept >= len(self.times),
+            is_unlearned=np.append(self.is_unlearned, np.ones(len(times), bool))[kept],
+            skipped_rows=skipped_rows,
+            repeats=repeats,
+        )
+
+    def counts(self) -> dict[str, int]:
+        """What a run's result says of its events."""
+        return {
+            "users": len(self.users),
+            "items": len(self.items),
+            "events": len(self.times),
+            "new_events": int(np.count_nonzero(self.is_new)),
+            "skipped_rows": self.skipped_rows,
+            "repeats": self.repeats,
+        }
 
     @property
     def has_order(self) -> bool:
@@ -104,13 +138,14 @@ class Log:
         eligible = np.flatnonzero(has_relevant & has_history)
         count = min(_MOST_VALIDATION_USERS, len(eligible) // 2)
         users = np.sort(rng.choice(eligible, count, replace=False))
-        training = filtered(self.histories, ~(is_held & np.isin(who, users)))
-        return Split(training, users, distinct(take(filtered(self.histories, is_relevant), users)))
+        is_training = ~(is_held & np.isin(who, users))
+        relevant = distinct(take(filtered(self.histories, is_relevant), users))
+        return Split(filtered(self.histories, is_training), is_training, users, relevant)
 
     def users_to_train(self, seed: int) -> Integers:
-        """Those with new events, and as many of the others, so that a retrain forgets less."""
+        """The users with unlearned events, and as many others, so that a retrain forgets less."""
         lengths = self.histories.lengths
-        is_active = np.bincount(owners(lengths)[self.is_new], minlength=len(lengths)) > 0
+        is_active = np.bincount(owners(lengths)[self.is_unlearned], minlength=len(lengths)) > 0
         others = np.random.default_rng([seed, 1]).permutation(
             np.flatnonzero(~is_active & (lengths > 1))
         )

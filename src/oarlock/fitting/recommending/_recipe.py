@@ -20,7 +20,7 @@ from oarlock.data.cells import Floats, Integers
 from oarlock.embedding import Embedding, Feature, Table
 from oarlock.embedding.kernels.bits import mix
 from oarlock.fitting.recommending._log import Log, Split
-from oarlock.models.retrieval.events import Columns, distinct
+from oarlock.models.retrieval.events import distinct
 from oarlock.models.retrieval.model import Recommender
 from oarlock.models.retrieval.network import Family, Network, newest, summed, unit
 from oarlock.models.retrieval.softmax import sampled_softmax
@@ -193,7 +193,7 @@ class Recipe:
             }
             yield self._batch(roles, split.users[rows]) | {"mask": mask, "row": rows}
 
-    def model(self, trainer: Trainer, columns: Columns) -> Recommender:
+    def model(self, trainer: Trainer) -> Recommender:
         """Copies a trainer's present weights. All processes call this together."""
 
         def weights(table: str) -> Floats:
@@ -211,12 +211,13 @@ class Recipe:
             items += of_columns("item")
         bias = self._tuning.temperature * self._tuning.served_popularity * self._bias
         return Recommender(
-            columns,
+            self._log.columns,
             self.network,
             jax.tree.map(np.array, trainer.params),
             self._log.users,
             self._log.items,
             self._histories,
+            np.zeros(len(self._histories.values), bool),
             self._counts,
             np.column_stack([jax.jit(unit)(items), bias]),
             of_columns("user") if "user" in self._side else None,

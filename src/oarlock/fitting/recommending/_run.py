@@ -2,42 +2,48 @@
 
 The first stage holds some events out, and trains until more epochs no longer help on those. The
 final stage goes on from its best weights with all events, while the learning rate falls to zero.
+A retrain skips the final stage if it keeps the previous model.
 """
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from oarlock._base import notices
-from oarlock._base.batches import take
 from oarlock._base.remote import Location
-from oarlock._base.types import JsonObject, PyTree
-from oarlock.data.cells import Integers
+from oarlock._base.types import JsonObject
 from oarlock.data.sources import Data, ReadHints, Source, open_sources
 from oarlock.data.spelling import folded_name
 from oarlock.fitting.ingest import read_side_tables, update_side_tables
-from oarlock.fitting.recommending._folder import Parent, RecommenderFolder
-from oarlock.fitting.recommending._log import Log, Split
+from oarlock.fitting.recommending._folder import Inheritance, Parent, RecommenderFolder
+from oarlock.fitting.recommending._log import Log
 from oarlock.fitting.recommending._recipe import Recipe, Side
+from oarlock.fitting.recommending._retraining import (
+    Usual,
+    Verdict,
+    affinity,
+    check_new_ids,
+    compare,
+    with_events,
+)
 from oarlock.fitting.recommending._settings import Settings
 from oarlock.fitting.recommending._side_columns import SideColumns
+from oarlock.fitting.recommending._validation import VALIDATION_K, Validation
 from oarlock.fitting.run import check_alike
 from oarlock.fitting.run_folder import FINAL, describe_files
 from oarlock.models.retrieval.events import Columns
+from oarlock.models.retrieval.metrics import NAMES
 from oarlock.models.retrieval.model import POPULAR, Recommender
 from oarlock.runtime.messages import first_of
-from oarlock.training import EarlyStopping, Hook, Trainer, WarmStart
+from oarlock.training import EarlyStopping, WarmStart
 
-#: The length of the lists in validation.
-VALIDATION_K = 10
-_METRICS = ("recall", "ndcg", "hit_rate")
 #: The final stage has half the epochs of the first one's best, and at least this many.
 _FEWEST_FINAL_EPOCHS = 2
 #: The epochs of a log that has nothing to hold out.
@@ -120,19 +126,22 @@ class _Run:
         self._mesh = mesh
         self._save_every = save_every
         self._show = show
-        self._start = None if parent is None else WarmStart(parent.weights)
-        self._columns = settings.columns()
-        log = Log.read(sources, self._columns, None if parent is None else parent.log)
+        self._parent = parent
+        self._start = None if parent is None else WarmStart(parent.weights.location)
+        self._usual = Usual() if parent is None else parent.inheritance.usual
+        log = Log.read(sources, settings.columns(), None if parent is None else parent.log)
         if not log.is_new.any():
-            raise ValueError(f"{settings.init_from} has learned all of these events already.")
-        self._side = _read_side(side_files, sources, self._columns, parent)
+            raise ValueError(
+                f"{settings.init_from} has all of these events already. Give newer ones."
+            )
+        self._side = _read_side(side_files, sources, log.columns, parent)
         if "item" in self._side:
             log = dataclasses.replace(log, items=log.items.extended(self._side["item"].keys))
         self._log = log
 
         network = settings.network("sequence" if log.has_order else "towers")
         if parent is not None:
-            network = parent.network
+            network = parent.model.network
         elif settings.time is not None and network.family == "towers":
             notices.inform(
                 f"No user has events at two values of {settings.time!r}, so they have no order."
@@ -148,48 +157,64 @@ class _Run:
 
     def train(self, warnings: list[str]) -> None:
         """Trains what is left, and writes the model."""
-        log = self._log
+        log, parent, split = self._log, self._parent, self._split
         family = self._final.network.family
         self._show(
             f"Training {_TITLES[family]} on {len(log.times):,} events of {len(log.users):,} users "
-            f"and {len(log.items):,} items, and validating on {len(self._split.users):,} users."
+            f"and {len(log.items):,} items, and validating on {len(split.users):,} users."
         )
-        result: JsonObject = {"model": family, "k": VALIDATION_K, "users": len(self._split.users)}
+        if parent is not None:
+            self._usual = dataclasses.replace(self._usual, new_ids=check_new_ids(log, self._usual))
+        result: JsonObject = {"model": family, "k": VALIDATION_K, "users": len(split.users)}
+        result |= {"kept": "new", "data": log.counts()}
         if self._first is None:
             notices.warn("Too few users go on to a new item, so the model is not validated.")
-            trainer = self._train_final(
-                min(self._settings.epochs, _EPOCHS_WITHOUT_VALIDATION), self._start, 0
-            )
+            epochs = min(self._settings.epochs, _EPOCHS_WITHOUT_VALIDATION)
+            model = self._train_final(epochs, self._start, first_step=0)
         else:
-            best = self._train_first(self._first)
-            result |= {name: best[name] for name in (*_METRICS, "epoch")}
-            result[POPULAR] = {name: best[f"{POPULAR}_{name}"] for name in _METRICS}
-            if best["ndcg"] < result[POPULAR]["ndcg"]:
-                notices.warn("On the held-out events, the model is worse than the popular items.")
-            epochs = min(
-                self._settings.epochs, max(_FEWEST_FINAL_EPOCHS, math.ceil(best["epoch"] / 2))
-            )
-            start = WarmStart(self._folder.location, with_optimizer_state=True)
-            trainer = self._train_final(epochs, start, best["step"])
-        model = self._final.model(trainer, self._columns)
+            model, figures = self._train_and_validate(self._first)
+            result |= figures
         model = dataclasses.replace(model, validation=result | {"warnings": warnings})
-        first_of(lambda: self._folder.keep(model, log, self._side))
+        weights = parent.weights if parent and result["kept"] == "previous" else None
+        inheritance = Inheritance(self._side, self._usual)
+        first_of(lambda: self._folder.keep(model, log, inheritance, weights))
 
-    def _train_first(self, recipe: Recipe) -> JsonObject:
-        """Returns the record of the best validation."""
-        models: list[Recommender] = []
+    def _train_and_validate(self, recipe: Recipe) -> tuple[Recommender, JsonObject]:
+        """Returns the model to keep, and the figures of the run's result."""
+        log, parent, split = self._log, self._parent, self._split
+        trained, best = self._train_first(recipe)
+        figures = {name: best[name] for name in (*NAMES, "epoch")}
+        figures[POPULAR] = {name: best[f"{POPULAR}_{name}"] for name in NAMES}
+        if parent is not None:
+            # One process decides, so that all take the same turn on any mix of hardware.
+            decide = functools.partial(compare, parent.model, trained, log, split, self._usual)
+            verdict = Verdict(*first_of(decide))
+            figures["previous"] = verdict.figures
+            if verdict.keeps_previous:
+                model = with_events(parent.model, log, log.histories)
+                model = dataclasses.replace(model, is_set_aside=log.is_new & verdict.looks_shuffled)
+                retrained = {name: best[name] for name in NAMES}
+                return model, figures | verdict.figures | {
+                    "kept": "previous",
+                    "retrained": retrained,
+                }
+        if best["ndcg"] < figures[POPULAR]["ndcg"]:
+            notices.warn("On the held-out events, the model is worse than the popular items.")
+        usual_affinity = affinity(trained, split) or self._usual.affinity
+        self._usual = dataclasses.replace(self._usual, affinity=usual_affinity)
+        epochs = min(self._settings.epochs, max(_FEWEST_FINAL_EPOCHS, math.ceil(best["epoch"] / 2)))
+        start = WarmStart(self._folder.location, with_optimizer_state=True)
+        return self._train_final(epochs, start, best["step"]), figures
 
-        def validation_batches(_: int) -> Iterator[PyTree]:
-            # Every process gets here before each validation, and one of them then measures.
-            models[:] = [recipe.model(trainer, self._columns)]
-            return recipe.validation_batches(self._split)
-
+    def _train_first(self, recipe: Recipe) -> tuple[Recommender, JsonObject]:
+        """Returns the model of the best validation, and that validation's record."""
+        validation = Validation(recipe, self._split, self._show)
         trainer = recipe.trainer(
             self._mesh,
             lambda step: jnp.float32(1),
             folder=self._folder,
             warm_start=self._start,
-            metrics=lambda: _ListMetrics(lambda: models[0], self._split),
+            metrics=validation.metrics,
             save_every=self._save_every,
             keep=2,
         )
@@ -199,15 +224,16 @@ class _Run:
             recipe.epoch,
             name="events",
             epochs=self._settings.epochs,
-            validation=validation_batches,
+            validation=validation.batches,
             early_stopping=EarlyStopping("ndcg", patience=self._settings.patience),
-            hooks=[_EpochLines(self._show)],
+            hooks=[validation],
         )
         assert trainer.best is not None
-        return trainer.best
+        with trainer.best_weights():
+            return recipe.model(trainer), trainer.best
 
-    def _train_final(self, epochs: int, start: WarmStart | None, first_step: int) -> Trainer:
-        """`first_step` is where the optimizers' count of steps starts."""
+    def _train_final(self, epochs: int, start: WarmStart | None, first_step: int) -> Recommender:
+        """Trains on all events. `first_step` is where the optimizers' count of steps starts."""
         self._show(f"Learning from all events for {epochs} epochs.")
         steps = epochs * self._final.steps_per_epoch
         trainer = self._final.trainer(
@@ -219,37 +245,7 @@ class _Run:
             keep=2,
         )
         trainer.train(self._final.epoch, name="events", epochs=epochs)
-        return trainer
-
-
-class _ListMetrics:
-    """Measures the very lists that the model would serve, for the held-out users of each batch."""
-
-    def __init__(self, model: Callable[[], Recommender], split: Split) -> None:
-        self._model = model
-        self._split = split
-        self._rows: list[Integers] = []
-
-    def update(self, rows: Integers) -> None:
-        self._rows.append(rows)
-
-    def result(self) -> dict[str, float | None]:
-        rows = np.concatenate(self._rows)
-        users, relevant = take((self._split.users, self._split.relevant), rows)
-        figures = self._model().measure(users, relevant, VALIDATION_K, include_seen=False)
-        popular = {f"{POPULAR}_{name}": figures[POPULAR][name] for name in _METRICS}
-        return {name: figures[name] for name in _METRICS} | popular
-
-
-class _EpochLines(Hook):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        self._show = show
-
-    def after_validation(self, trainer: Trainer, record: JsonObject) -> None:
-        self._show(
-            f"Epoch {record['epoch']}: recall@{VALIDATION_K} {record['recall']:.4f}, "
-            f"NDCG@{VALIDATION_K} {record['ndcg']:.4f}"
-        )
+        return self._final.model(trainer)
 
 
 def _read_side(
@@ -259,7 +255,7 @@ def _read_side(
     parent: Parent | None,
 ) -> dict[str, SideColumns]:
     """Returns the joined columns, by "user" or "item"."""
-    earlier = {} if parent is None else parent.side
+    earlier = {} if parent is None else parent.inheritance.side
     if parent is None:
         tables = read_side_tables(side_files, sources, labels=())
     else:

@@ -10,6 +10,7 @@ from oarlock.html.charts import GRAY, Axis, Line, Point, legend, plot
 from oarlock.html.elements import Content, section, tag
 from oarlock.html.numbers import format_amount, format_seconds
 from oarlock.models.evaluation import CONSTANT_PREFIX, GAIN, PREVIOUS_PREFIX
+from oarlock.models.retrieval import metrics as retrieval_metrics
 
 #: The keys of a record that are not metrics of the model.
 NOT_METRICS = "split", "step", "epoch", "rows", "skipped_steps", "rows_per_s"
@@ -23,7 +24,7 @@ _TITLES = {
     "accuracy": "Accuracy",
     "rmse": "RMSE",
     "calibration": "Mean prediction / mean label",
-}
+} | retrieval_metrics.TITLES
 _MAX_POINTS = 400
 #: A line with more points than this has no dots.
 _MAX_DOTS = 60

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from oarlock._base import notices, remote
 from oarlock._base.checks import printable
-from oarlock.fitting.report import _job_sections, _learning, _model_sections
+from oarlock.fitting.report import _job_sections, _learning, _model_sections, _recommender
 from oarlock.fitting.report._contents import Contents
 from oarlock.fitting.report._logs import Start
-from oarlock.fitting.run_folder import FINAL, PREVIOUS, Outcome, RunFolder
+from oarlock.fitting.run_folder import FINAL, PREVIOUS, RECOMMENDER, Outcome, RunFolder
 from oarlock.html.elements import page, tag, tiles
 from oarlock.html.numbers import UNKNOWN
 from oarlock.models.heads import HEADS, metric_name
@@ -38,7 +38,9 @@ def _render(run: Contents) -> bytes:
         [tag("p", f"Warning: {printable(text)}", class_="left-out") for text in warnings],
         [tag("p", f"Left out: {printable(text)}", class_="left-out") for text in run.problems],
         _model_sections.validation_tables(run.kept_figures, labels) if run.is_ready_model else None,
-        _learning.learning_curves(run.records, run.progress.get("best"), run.is_ready_model),
+        _recommender.sections(run)
+        if RECOMMENDER in run.names
+        else _learning.learning_curves(run.records, run.progress.get("best"), run.is_ready_model),
         _model_sections.measured_sections(run) if run.is_ready_model else None,
         _job_sections.tables(run),
         _job_sections.keys(run),
@@ -52,6 +54,8 @@ def _render(run: Contents) -> bytes:
 
 def _headlines(run: Contents) -> dict[str, str]:
     figures = run.kept_figures
+    if RECOMMENDER in run.names and run.outcome is not None:
+        return _recommender.headlines(figures)
     if run.head_class is None:
         metrics = [name for name in figures if name not in _learning.NOT_METRICS]
     elif run.config is not None and isinstance(run.config.task, dict):
@@ -82,6 +86,9 @@ def _count_restarts(starts: Sequence[Start]) -> int:
 
 def _summary(run: Contents) -> Iterator[str]:
     """Yields the sentences below the headline figures."""
+    if RECOMMENDER in run.names and run.outcome is not None:
+        yield from _recommender.summary(run.outcome.result)
+        return
     config = run.config
     if config is not None:
         targets = []

@@ -99,12 +99,21 @@ class Columns(NamedTuple):
 
 
 def read_columns(sources: Sequence[Source], names: Sequence[str]) -> list[Cells]:
-    """Reads whole columns. Rows that lack any of them are left out, and the user is told."""
+    """Reads whole columns, without the rows that lack a value in any of them."""
+    return complete_rows(names, read_all_rows(sources, names))
+
+
+def read_all_rows(sources: Sequence[Source], names: Sequence[str]) -> list[Cells]:
+    """Reads whole columns, which every source must have."""
     for source in sources:
         for name in names:
             source.find(name)
     chunks = list(read_chunks(sources, names, {}))
-    columns = [_joined([chunk[name] for chunk in chunks]) for name in names]
+    return [_joined([chunk[name] for chunk in chunks]) for name in names]
+
+
+def complete_rows(names: Sequence[str], columns: Sequence[Cells]) -> list[Cells]:
+    """Leaves out the rows that lack a value in any column, and tells the user how many."""
     is_complete = np.ones(len(columns[0]), bool)
     for name, cells in zip(names, columns, strict=True):
         is_present = cells.filled_rows()

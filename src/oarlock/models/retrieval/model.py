@@ -20,6 +20,7 @@ from oarlock._base.types import HostArray, JsonObject, PyTree
 from oarlock.data.cells import Cells, Floats, Integers, Mask
 from oarlock.data.in_memory import ColumnLike
 from oarlock.data.sources import Data
+from oarlock.models.retrieval import metrics
 from oarlock.models.retrieval.events import (
     UNKNOWN,
     Columns,
@@ -29,9 +30,8 @@ from oarlock.models.retrieval.events import (
     distinct,
     read_files,
 )
-from oarlock.models.retrieval.metrics import RetrievalMetrics
 from oarlock.models.retrieval.network import Network, newest, summed
-from oarlock.models.retrieval.ranking import MAX_SCORES, NO_ITEM, Catalogue, Lists
+from oarlock.models.retrieval.ranking import CHUNK_SIZES, MAX_SCORES, NO_ITEM, Catalogue, Lists
 from oarlock.runtime.batching import by_chunks
 from oarlock.storage import exports
 from oarlock.storage.exports import Export, Rows
@@ -42,7 +42,6 @@ KIND = "recommender"
 RANK, SCORE, POPULAR, SIMILAR = "rank", "score", "popular", "similar"
 
 _MOST_USERS = 8192
-_MOST_HISTORIES = 512
 
 _after_history = jax.jit(Network.after_history, static_argnums=0)
 
@@ -85,6 +84,9 @@ class Recommender:
     items: Vocabulary
     #: Each user's items, the oldest first.
     histories: Bags
+    #: For each of those events, whether it is from a broken day. The network does not read such an
+    #: event, but its item still counts as had.
+    is_set_aside: Mask
     #: How many users have had each item.
     counts: Integers
     #: [items, dim + 1]: a vector of length 1, and then a bias for the item's popularity.
@@ -187,8 +189,7 @@ class Recommender:
         check_choice("column", column, list(is_item))
         if is_item[column]:
             return self.items.values.copy(), self.item_vectors.copy()
-        parts = _parts(len(self.users), _MOST_USERS)
-        queries = [self._queries(rows, self._histories_of(Audience(rows))) for rows in parts]
+        queries = [self.user_queries(users) for users in _parts(len(self.users), _MOST_USERS)]
         return self.users.values.copy(), np.concatenate(queries)
 
     def evaluate(self, data: Data, k: int = 10, *, include_seen: bool = False) -> JsonObject:
@@ -245,6 +246,7 @@ class Recommender:
         arrays |= {
             "histories/items": self.histories.values,
             "histories/lengths": self.histories.lengths,
+            "histories/is_set_aside": self.is_set_aside,
             "counts": self.counts,
         }
 
@@ -283,6 +285,7 @@ class Recommender:
             Vocabulary.from_arrays(arrays, "users"),
             Vocabulary.from_arrays(arrays, "items"),
             Bags(arrays["histories/items"], arrays["histories/lengths"]),
+            arrays["histories/is_set_aside"],
             arrays["counts"],
             table("item"),
             table("user") if export.has_table("user") else None,
@@ -298,8 +301,8 @@ class Recommender:
         for rows in _parts(len(audience.users), min(_MOST_USERS, max(1, MAX_SCORES // k))):
             later = None if audience.later is None else take(audience.later, rows)
             users = audience.users[rows]
-            histories = self._histories_of(Audience(users, later))
-            left_out = _left_out(histories, include_seen)
+            left_out = self._left_out(Audience(users, later), include_seen)
+            histories = self._histories_to_read(Audience(users, later))
             is_popular = histories.lengths == 0
             known = np.flatnonzero(~is_popular)
             queries = self._queries(users[known], take(histories, known))
@@ -322,19 +325,41 @@ class Recommender:
 
     def measure(self, users: Integers, relevant: Bags, k: int, include_seen: bool) -> JsonObject:
         """Does the work of `evaluate`, for numbered users and their distinct numbered items."""
+        of_model, of_popular = self.figures_by_user(users, relevant, k, include_seen)
+        count = {"users": len(users)}
+        return count | metrics.means_of(of_model) | {POPULAR: count | metrics.means_of(of_popular)}
+
+    def figures_by_user(
+        self, users: Integers, relevant: Bags, k: int, include_seen: bool
+    ) -> tuple[Floats, Floats]:
+        """Returns the rows that `measure` averages, for the model and for the popular items."""
         # Past the catalogue, a list gains nothing, but the best possible list could.
         width = min(check_integer("k", k, 1), max(len(self.items), int(relevant.lengths.max())))
-        of_model, of_popular = RetrievalMetrics(), RetrievalMetrics()
+        of_model, of_popular = [], []
         for rows, lists, _ in self.rank(Audience(users), k, None, include_seen):
-            left_out = _left_out(self._histories_of(Audience(users[rows])), include_seen)
+            left_out = self._left_out(Audience(users[rows]), include_seen)
             popular = self._catalogue.most_popular(left_out, width)
             padding = ((0, 0), (0, width - lists.items.shape[1]))
-            of_model.update(
-                np.pad(lists.items, padding, constant_values=NO_ITEM), take(relevant, rows)
-            )
-            of_popular.update(popular.items, take(relevant, rows))
-        count = {"users": len(users)}
-        return count | of_model.result() | {POPULAR: count | of_popular.result()}
+            items = np.pad(lists.items, padding, constant_values=NO_ITEM)
+            of_model.append(metrics.figures_by_user(items, take(relevant, rows)))
+            of_popular.append(metrics.figures_by_user(popular.items, take(relevant, rows)))
+        return np.concatenate(of_model), np.concatenate(of_popular)
+
+    def user_queries(self, users: Integers) -> NDArray[np.float32]:
+        """Returns the vectors of some numbered users, as `vectors` gives them."""
+        return self._queries(users, self._histories_to_read(Audience(users)))
+
+    def warm_up(self) -> None:
+        """Compiles every program that `rank` can run without candidates."""
+        item = np.flatnonzero(self.has_vector)[:1]
+        for rows in CHUNK_SIZES:
+            histories = Bags(np.repeat(item, rows), np.ones(rows, int))
+            self._catalogue.warm_up(self._queries(np.full(rows, UNKNOWN), histories))
+
+    @functools.cached_property
+    def has_vector(self) -> Mask:
+        """For each item, whether the weights know it. Those that a retrain has kept may not."""
+        return np.any(self.item_vectors[:, :-1], axis=1)
 
     def numbered(self, items: Cells, lengths: Integers) -> Bags:
         """Returns histories as the numbers of those of their items that the model knows."""
@@ -366,14 +391,28 @@ class Recommender:
             notices.inform(f"Passed over {count:,} items of the histories, which are unknown.")
         return later
 
-    def _histories_of(self, audience: Audience) -> Bags:
+    def _histories_of(self, audience: Audience, with_set_aside: bool = True) -> Bags:
         users, later = audience
         lengths = np.where(users == UNKNOWN, 0, self.histories.lengths[users])
-        items = self.histories.values[positions(self._starts[users], lengths)]
+        events = positions(self._starts[users], lengths)
+        stored = Bags(self.histories.values[events], lengths)
+        if not with_set_aside:
+            stored = filtered(stored, ~self.is_set_aside[events])
         if later is None:
-            return Bags(items, lengths)
-        rows = np.concatenate([owners(lengths), owners(later.lengths)])
-        return by_user(rows, np.concatenate([items, later.values]), len(users))
+            return stored
+        rows = np.concatenate([owners(stored.lengths), owners(later.lengths)])
+        return by_user(rows, np.concatenate([stored.values, later.values]), len(users))
+
+    def _histories_to_read(self, audience: Audience) -> Bags:
+        """Returns the events from which the network makes each user's vector."""
+        histories = self._histories_of(audience, with_set_aside=False)
+        return filtered(histories, self.has_vector[histories.values])
+
+    def _left_out(self, audience: Audience, include_seen: bool) -> Bags:
+        """Returns the items that each user must not get."""
+        if include_seen:
+            return Bags(np.zeros(0, np.int32), np.zeros(len(audience.users), int))
+        return distinct(self._histories_of(audience))
 
     def _queries(self, users: Integers, histories: Bags) -> NDArray[np.float32]:
         """Returns a vector for each user, with a last 1 for the items' bias."""
@@ -396,14 +435,8 @@ class Recommender:
         def run(rows: Integers) -> jax.Array:
             return _after_history(network, self.params, vectors[items[rows]], own[rows], mask[rows])
 
-        queries[:, :-1] = by_chunks(run, len(users), max_rows=_MOST_HISTORIES)
+        queries[:, :-1] = by_chunks(run, len(users), max_rows=CHUNK_SIZES[-1])
         return queries
-
-
-def _left_out(histories: Bags, include_seen: bool) -> Bags:
-    if include_seen:
-        return Bags(histories.values[:0], np.zeros_like(histories.lengths))
-    return distinct(histories)
 
 
 def _parts(count: int, size: int) -> list[Integers]:

@@ -158,7 +158,9 @@ def newest(histories: Bags, length: int) -> tuple[Integers, Mask]:
     """Returns each history's newest items as `after_history` takes them, and their mask."""
     back = np.arange(length, 0, -1)
     mask = back <= histories.lengths[:, None]
-    return histories.values[np.where(mask, np.cumsum(histories.lengths)[:, None] - back, 0)], mask
+    items = np.zeros(mask.shape, histories.values.dtype)
+    items[mask] = histories.values[(np.cumsum(histories.lengths)[:, None] - back)[mask]]
+    return items, mask
 
 
 def summed(vectors: Floats, bags: Bags) -> Floats:

@@ -19,7 +19,10 @@ from oarlock.runtime.batching import by_chunks
 NO_ITEM = -1
 #: About so many scores are selected at a time.
 MAX_SCORES = 2**22
-_MOST_QUERIES = 512
+#: The numbers of queries that `by_chunks` pads to. A program is compiled for each.
+CHUNK_SIZES = (1, 8, 64, 512)
+#: The lengths of list that a search is compiled for. Longer lists are selected on the host.
+_COMPILED_LENGTHS = (32, 128, 512)
 
 
 class Lists(NamedTuple):
@@ -52,15 +55,25 @@ class Catalogue:
 
         def search(rows: Integers, size: int) -> tuple[HostArray, HostArray]:
             size = min(size, len(table))
-            scores, found = by_chunks(
-                lambda chunk: top_k(table, queries[rows[chunk]], size),
-                len(rows),
-                smallest=_MOST_QUERIES // 8 if len(queries) >= _MOST_QUERIES else 1,
-                max_rows=_MOST_QUERIES,
-            )
+            if size > _COMPILED_LENGTHS[-1]:
+                scores, found = _top_k_on_host(np.asarray(table), queries[rows], size)
+            else:
+                scores, found = by_chunks(
+                    lambda chunk: top_k(table, queries[rows[chunk]], size),
+                    len(rows),
+                    # A large job pads its short chunks further, and so compiles fewer programs.
+                    smallest=CHUNK_SIZES[-2] if len(queries) >= CHUNK_SIZES[-1] else 1,
+                    max_rows=CHUNK_SIZES[-1],
+                )
             return scores, items[found]
 
         return _without(search, left_out, k)
+
+    def warm_up(self, queries: Floats) -> None:
+        """Compiles every search that `best` can run for so many queries."""
+        nothing = Bags(np.zeros(0, np.int32), np.zeros(len(queries), int))
+        for length in _COMPILED_LENGTHS:
+            self.best(queries, nothing, length)
 
     def most_popular(self, left_out: Bags, k: int) -> Lists:
         """Lists the items that most users have had. Their score is that number of users."""
@@ -87,14 +100,30 @@ class Catalogue:
         return jax.device_put(table), np.append(items, NO_ITEM)
 
 
+def _top_k_on_host(table: Floats, queries: Floats, k: int) -> tuple[Floats, Integers]:
+    """Does what `top_k` does, for any `k` up to the table's rows and without compiling."""
+    scores, ids = [], []
+    step = max(1, MAX_SCORES // len(table))
+    for block in np.split(queries, range(step, len(queries), step)):
+        # The rows that pad a table have an infinite bias, at which some BLAS kernels raise a flag.
+        with np.errstate(invalid="ignore"):
+            all_scores = block @ table.T
+        best = np.sort(np.argpartition(-all_scores, k - 1)[:, :k])
+        order = np.argsort(-np.take_along_axis(all_scores, best, 1), kind="stable")
+        ids.append(np.take_along_axis(best, order, 1))
+        scores.append(np.take_along_axis(all_scores, ids[-1], 1))
+    found = np.concatenate(scores)
+    return found, np.where(found == -np.inf, NO_ITEM, np.concatenate(ids))
+
+
 def _without(
     search: Callable[[Integers, int], tuple[HostArray, HostArray]], left_out: Bags, k: int
 ) -> Lists:
     """Searches for as many more items as each query leaves out, and drops those."""
     shape = (len(left_out.lengths), k)
     lists = Lists(np.full(shape, np.nan, np.float32), np.full(shape, NO_ITEM, np.int32))
-    # Each size is compiled, so there are few of them.
-    choices = np.array([32, *(4**power for power in range(3, 18))])
+    # Queries that need lists of about the same length are searched together.
+    choices = np.array([*_COMPILED_LENGTHS, *(2**power for power in range(10, 35))])
     sizes = choices[np.searchsorted(choices, left_out.lengths + k)]
     for size in np.unique(sizes).tolist():
         alike = np.flatnonzero(sizes == size)

@@ -33,9 +33,10 @@ class ServedRecommender(Servable):
         self.inputs = {self._user: TensorType(np.dtype(str))}
 
     def warm_up(self) -> None:
-        # Only a user with a history runs the network and the search.
-        user = self._model.users.text[0].as_py()
-        outputs = self.predict([Query(1, self._checked({self._user: [user]}, 1))])
+        self._model.warm_up()
+        # This also builds the indexes of the users and the items.
+        row: dict[str, Column] = {self._user: [""], HISTORY: [[""]]}
+        outputs = self.predict([Query(1, self._checked(row, 1))])
         self.outputs = {
             name: TensorType(x.dtype, (-1,) * (x.ndim - 1)) for name, x in outputs.items()
         }
