@@ -99,11 +99,11 @@ def train(
     if as_json:
         print(json.dumps(result))
         return
-    kept = "the previous model" if result["kept"] == "previous" else "the model"
-    print(f"\nKept {kept} in {printable(out)}.")
+    is_new = result["kept"] == "new"
+    print(f"\nKept the {'model' if is_new else 'previous model'} in {printable(out)}.")
     if result["users"]:
         print(
-            "On the held-out events, which it had not trained on when it was measured:",
+            f"On the held-out events{', before it learned them' if is_new else ''}:",
             *recommender_lines(result, result["k"]),
             sep="\n  ",
         )
