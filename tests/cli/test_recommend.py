@@ -187,7 +187,7 @@ def test_a_finished_run_is_left_as_it_is_and_says_what_it_skipped(oarlock, run):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"item": None}, "both --user and --item"),
+        ({"item": None}, "the column of users and the column of items"),
         ({"item": "waht"}, "no column 'waht'"),
         ({"label": "when"}, "no setting 'label'"),
         ({"time": "mood"}, "The time 'mood' has 'sad'"),
@@ -246,7 +246,7 @@ def test_a_retrain_learns_new_items_and_remembers_the_old(run):
             "when": ["2024-02-01", "2024-02-02"] * 80,
         }
     )
-    with pytest.warns(UserWarning, match="100% of the new events have a 'what' that no earlier"):
+    with pytest.warns(UserWarning, match="In 100% of the new events, 'what' is an id that no"):
         model = ol.fit(today, init_from=run, epochs=2)
     assert model.validation["kept"] == "new" and model.validation["previous"]["ndcg"] == 0
     assert model.recommend(histories=[[100], [7, 8]], k=1)["what"].tolist() == [101, 9]
@@ -312,7 +312,7 @@ def test_renamed_ids_are_named(column):
     day = next_day()
     day[column] = "new-" + day[column].astype(str)
     log = read_log(day, read_log(walks()))
-    with pytest.warns(UserWarning, match=f"100% of the new events have a '{column}'"):
+    with pytest.warns(UserWarning, match=f"In 100% of the new events, '{column}' is an id"):
         shares = _retraining.check_new_ids(log, _retraining.Usual())
     # In a log whose ids are new every day, that has become usual by the next retrain.
     _retraining.check_new_ids(log, _retraining.Usual(new_ids=shares))

@@ -34,7 +34,7 @@ class Hook:
         """Runs before the first step of the call, with the trainer that makes it."""
 
     def after_step(self, step: int, outputs: PyTree) -> None:
-        """A host call, with the loss function's outputs for a step's real rows as NumPy arrays."""
+        """Runs on the host for each step, with the loss function's outputs as NumPy arrays."""
 
     def after_loop(self, trainer: AnyTrainer, record: JsonObject) -> None:
         """Runs after each of the trainer's loops. `record` is the loop's line in metrics.jsonl."""

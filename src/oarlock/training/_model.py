@@ -29,14 +29,14 @@ _RECORD_KEYS = {"split", "step", "epoch", "loss", "rows", "skipped_steps", "rows
 
 @dataclass(frozen=True, eq=False)
 class Loss:
-    """Stands for a loss function's losses, where they have weights or come with figures to log.
+    """What a loss function returns in place of its losses, to weight them or log more figures.
 
     The trainer minimises `sum(weights * values) / sum(weights)` over the whole batch, whatever its
     micro-batches, devices and padding. With a mask as the weights, every token counts alike.
 
     Attributes:
         values: [rows, ...], such as a loss for each token.
-        weights: Of the same shape, and at least 0. None is 1 for each.
+        weights: Numbers of at least 0, in the shape of `values`. None gives each a weight of 1.
         logged: By name, more arrays of that shape. Their weighted means join "loss" in the logs and
             in the result of an evaluation.
 

@@ -50,8 +50,8 @@ from oarlock.training.periods import NEVER, Period
 class Trainer:
     """Trains, evaluates and exports any JAX model, with or without tables.
 
-    It holds the model's state, which it takes from the latest checkpoint in `folder` if there is
-    one. With several processes, all of them make it and call its methods together.
+    The trainer holds the model's state. If `folder` has checkpoints, it starts from the latest one.
+    With several processes, every process makes a trainer and calls the same methods on it.
 
     A batch is a pytree of arrays with a first axis of rows. With an embedding it is a dict, whose
     "ids" reach your functions as "vectors", "sequence_lengths" and "sequence_masks". Outside
@@ -59,18 +59,19 @@ class Trainer:
 
     Args:
         loss: `loss(params, batch, key)` gives each row's loss, or `(losses, outputs)`, or
-            `(losses, outputs, params)` to change parameters such as batch statistics. It sees all
-            replicas' rows, or those of one micro-batch. `key` is None in evaluation. A `Loss` in
-            place of the losses gives them weights, and has more figures logged.
-        params: Any pytree. Its floating-point arrays are trained, on a copy.
-        optimizer: For `params`: anything with Optax's `init` and `update`.
-        untrained: A regular expression. Parameters in whose name, such as "params/norm/mean", it
-            is found are not trained. Those that the loss function changes must be among them.
+            `(losses, outputs, params)` to change parameters such as batch statistics. It gets the
+            whole batch, or one micro-batch. `key` is None in evaluation. Return a `Loss` in place
+            of the losses to give them weights, or to log more figures.
+        params: Any pytree. The trainer copies it, and trains its floating-point arrays.
+        optimizer: The optimizer of `params`. It may be anything with Optax's `init` and `update`.
+        untrained: A regular expression that is searched for in each parameter's name, such as
+            "params/norm/mean". Matching parameters are not trained. The loss function may change
+            only those.
         embedding: The model's tables, which have optimizers of their own.
         mesh: Batches are split over all of its devices. None is the embedding's, or all devices.
-        folder: For checkpoints and metrics: a path, or an s3:// or gs:// URL.
-        seed: For the tables' initial values and each step's `key`.
-        config: JSON values that a resumed run must not have changed, besides the seed.
+        folder: Where checkpoints and metrics go. It is a path, or an s3:// or gs:// URL.
+        seed: Seeds the tables' initial values and each step's `key`.
+        config: Your own settings, as JSON values. A run refuses to resume if they have changed.
         warm_start: Where the initial values come from, if the folder has no checkpoint.
         averaging: Keeps a moving average of the weights, which evaluation, `predict` and `export`
             then use.
@@ -87,11 +88,12 @@ class Trainer:
         clip_norm: Scales each step's gradients down to this L2 norm, which is taken over the dense
             weights and the tables together, with a repeated id's gradients summed first.
         pad_batches: Whether your functions may see a short batch padded with copies of its rows,
-            which saves compiling for its size. None does so only where it can prove that no row
-            affects another. True is your promise of that, or that you mask by `batch["is_real"]`.
+            which saves compiling them for its size. With None they do only if the trainer can
+            prove that no row affects another. With True you promise that no row does, or that
+            you mask the padding with `batch["is_real"]`.
         bfloat16: Your functions get vectors and trained parameters as bfloat16 copies.
-        skip_non_finite: Passes over a step that is not finite. Otherwise that is a
-            FloatingPointError, which names the line to blame and the file with the batch.
+        skip_non_finite: Skips a step whose loss or gradients are not finite. Otherwise such a step
+            raises a FloatingPointError, which names the line to blame and a file with the batch.
         quiet: Does not print that a call has nothing left to train.
 
     Raises:
@@ -224,12 +226,12 @@ class Trainer:
 
     @property
     def mesh(self) -> Mesh:
-        """The devices that it trains on."""
+        """The mesh of the devices that the trainer uses."""
         return self._run.feeder.mesh
 
     @property
     def embedding(self) -> Embedding | None:
-        """The embedding that it was given."""
+        """The embedding that the trainer was given, or None."""
         return self._run.feeder.embedding
 
     @property
@@ -251,7 +253,7 @@ class Trainer:
         early_stopping: EarlyStopping | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
-        """Train on `data` from where the run has left it, or from its start if it is new.
+        """Trains on `data` from where the run has left it, or from its start if it is new.
 
         Training ends at the first limit that it reaches, and the run is then saved. SIGTERM and
         Ctrl-C save it and then exit.
@@ -260,15 +262,16 @@ class Trainer:
             data: A collection of batches, a function from the epoch (from 0) to its batches, or
                 an iterator, which has one epoch. After a restart, used batches are read and
                 dropped, unless they are a `Sequence` or an iterator with a state, as Grain's.
-            name: What the data is known by. Without one, that is its first batch and its length.
-            epochs: A total for this data, so that a finished call does nothing.
-            max_steps: A total for the run.
-            steps: That many more.
+            name: The name under which the run remembers its position in this data. Without a name,
+                the data is recognised by its first batch and its length.
+            epochs: The total number of passes over this data, so a finished call does nothing.
+            max_steps: The total number of steps of the run.
+            steps: The number of further steps to take in this call.
             validation: Data to evaluate after each epoch, and at the limit.
             validate_every: Validates after this many steps instead of after each epoch.
-            early_stopping: Which validation is the best, and when to give up. Without it the best
-                has the lowest loss.
-            hooks: Follow the call.
+            early_stopping: Says which validation is the best, and when to stop. Without it, the
+                best validation is the one with the lowest loss.
+            hooks: Their methods are called during this training.
 
         Raises:
             FloatingPointError: A step, the weights or the validation loss are not finite.
@@ -311,20 +314,20 @@ class Trainer:
             self._loop = None
 
     def stop(self) -> None:
-        """Have `train` save and return. Call it from a hook or another thread, in any process."""
+        """Makes `train` save and return. Call it from a hook or another thread, in any process."""
         loop = self._loop
         if loop is not None:
             loop.stop()
 
     def evaluate(self, data: Data, name: str | None = None) -> JsonObject:
-        """Measure the current weights on every row of `data`, exactly once.
+        """Measures the current weights, or their average, on every row of `data`, exactly once.
 
         Args:
             data: Batches, in any form that `train` takes.
             name: If given, the result is also logged under this name.
 
         Returns:
-            "rows", the mean "loss", and the metrics. One that is not finite is None.
+            "rows", the mean "loss", and the metrics. A figure that is not finite is None.
         """
         evaluation = self._run.evaluate(data)
         assert evaluation is not None
@@ -333,7 +336,7 @@ class Trainer:
         return evaluation.metrics
 
     def predict(self, function: PredictionFunction, data: Data) -> Iterator[PyTree]:
-        """Apply a function to each batch, with the current weights.
+        """Applies a function to each batch, with the current weights or their average.
 
         Args:
             function: `function(params, batch)` gives arrays with a first axis of rows.
@@ -345,7 +348,9 @@ class Trainer:
         return self._run.predict(function, data)
 
     def outputs(self, data: Data, *, batch_size: int = 0) -> Iterator[PyTree]:
-        """The loss function's outputs in evaluation, which needs no program but that of `evaluate`.
+        """Yields the loss function's outputs in evaluation.
+
+        Unlike `predict`, this reuses the program that `evaluate` has compiled.
 
         Args:
             data: Batches, in any form that `train` takes.
@@ -357,7 +362,7 @@ class Trainer:
         return self._run.outputs(data, batch_size)
 
     def diagnose(self, batch: PyTree) -> FirstBad | None:
-        """Find the first NaN or infinity that would spoil the next step. It changes nothing.
+        """Finds the first NaN or infinity that would spoil the next step, and changes nothing.
 
         Args:
             batch: The step's batch, such as one that `load_batch` has read.
@@ -370,11 +375,11 @@ class Trainer:
         return first_bad
 
     def restore(self, step: int | Literal["latest", "best"] = "latest") -> None:
-        """Take the state from one of the folder's checkpoints.
+        """Takes the state from one of the folder's checkpoints.
 
         Args:
-            step: Which one. If the latest or the best is damaged, an earlier one stands in, with
-                a warning.
+            step: The checkpoint's step, "latest" or "best". If the latest or the best is damaged,
+                an earlier one is taken, with a warning.
 
         Raises:
             ValueError: There is no folder, or no such checkpoint.
@@ -386,7 +391,7 @@ class Trainer:
         self._parts.best.note_restore()
 
     def best_weights(self) -> contextlib.AbstractContextManager[None]:
-        """A `with` block in which the trainer has the weights that `export` would write.
+        """Opens a `with` block in which the trainer has the weights that `export` would write.
 
         Those are the weights of the best validation, unless `restore` has chosen others since, or
         the last `train` had no validation. From a hook they are the current ones. With `averaging`
@@ -404,7 +409,7 @@ class Trainer:
         int8: bool = False,
         base: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Write a function and the `best_weights`, for `oarlock.serving.load`.
+        """Writes a function and the `best_weights`, for `oarlock.serving.load`.
 
         Args:
             function: `function(params, batch)` gives arrays with a first axis of rows. It must
@@ -418,8 +423,8 @@ class Trainer:
 
         Raises:
             FloatingPointError: A parameter is not finite.
-            ValueError: A table is not finite, `out` is in use, `base` is no export, or the
-                function needs one size.
+            ValueError: A table is not finite, `out` is in use, `base` is not an export, or the
+                function works for only one size of batch.
         """
         with self.best_weights():
             self._run.check_finite()
@@ -503,12 +508,12 @@ def _check_parts(
     if not isinstance(embedding, Embedding | None):
         raise TypeError(f"embedding must be an oarlock.Embedding, got {type(embedding).__name__}.")
     if not isinstance(warm_start, WarmStart | None):
-        raise TypeError(f"warm_start is a WarmStart(source), got {type(warm_start).__name__}.")
+        raise TypeError(f"warm_start must be a WarmStart(source), got {type(warm_start).__name__}.")
     if not isinstance(averaging, Averaging | None):
-        raise TypeError(f"averaging is an Averaging(decay), got {type(averaging).__name__}.")
+        raise TypeError(f"averaging must be an Averaging(decay), got {type(averaging).__name__}.")
     if metrics is not None and not callable(metrics):
         raise TypeError(
-            "metrics must make a new object for each evaluation. Pass the class itself."
+            "metrics must make a new object for each evaluation. Pass the class, not an instance."
         )
     if embedding is None and not any(jax.tree.leaves(is_trained)):
         raise ValueError("params has no floating-point array to train. Python numbers stay fixed.")

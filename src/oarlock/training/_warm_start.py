@@ -33,7 +33,9 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Where a new run's parameters and tables come from. Its own checkpoints come first.
+    """Gives a new run its initial parameters and tables from another run, or from arrays.
+
+    A run that already has checkpoints of its own resumes from those, and ignores its warm start.
 
     Names are paths, such as "params/layers/0/weight", and "table/NAME" for a table. The `Trainer`
     raises a ValueError if the source lacks one, or has it in another shape.
@@ -41,16 +43,17 @@ class WarmStart:
     Attributes:
         source: A run's folder, for its best checkpoint or else its latest; or one checkpoint.
             It may be an s3:// or gs:// URL. Or arrays by name, as `read_tensorflow` gives.
-        pattern: A regular expression. Names in which it is not found start afresh.
-        renamed: From a name here to the name in `source`. If that has arrays by name, this may
-            also pick parts of the optimizers' state: "table/NAME/slots/SLOT", "embedding/step",
-            and paths such as "optimizer/0/mu/w".
+        pattern: A regular expression that is searched for in each name. Only the matching
+            parameters and tables are loaded, and the others start afresh.
+        renamed: Maps a name in the new run to its name in `source`. If `source` is arrays by name,
+            this may also pick parts of the optimizers' state: "table/NAME/slots/SLOT",
+            "embedding/step", and paths such as "optimizer/0/mu/w".
         vocabularies: By name, the (old, new) values that the first rows stand for. A value keeps
             its row's contents, a new one starts afresh, and rows after the values, such as those
             for unknown ones, move up or down with the end of the list. Without one, a table may
             have grown at its end. A table with keys needs none, and may have any capacity.
-        with_optimizer_state: Also take their slots and moments, and the optimizers' step counts,
-            so that schedules go on from where they were.
+        with_optimizer_state: Whether to load the optimizers' slots, moments and step counts too, so
+            that schedules go on from where they were.
 
     Example:
         The value "b" moves to the front, and "c" is new:
@@ -272,7 +275,9 @@ def _read_from_run(
     """`read` of the checkpoint at `source`, or of the best of the run there."""
     names = remote.names(source)
     if "checkpoints" not in names and any(name.endswith((".index", ".pb")) for name in names):
-        raise ValueError(f"{source} is TensorFlow's. Give WarmStart read_tensorflow of it.")
+        raise ValueError(
+            f"{source} is a TensorFlow checkpoint. Pass WarmStart(read_tensorflow(path)) instead."
+        )
     path = Path(source)
     if not (path.name.isdecimal() and path.parent.name == "checkpoints"):
         return series_in(source).load("best", read, warnings.warn)

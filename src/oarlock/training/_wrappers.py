@@ -37,7 +37,7 @@ class _DenseOnly(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
 
 def dense_only(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Say that an optimizer's wrappers are meant for the dense weights alone.
+    """Says that an optimizer's wrappers are meant for the dense weights alone.
 
     A `Trainer` with tables refuses Optax's clipping, `MultiSteps` and the like, because tables have
     optimizers of their own, which those would not reach.

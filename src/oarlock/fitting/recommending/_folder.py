@@ -80,11 +80,12 @@ class RecommenderFolder(RunFolder):
             if len(before) != len(now) or not all(map(is_same_data, before, now)):
                 problem = problem or f"other {role} files"
         if saved["parent"] != inputs["parent"]:
-            problem = problem or "another model in its --init-from"
+            problem = problem or "another model to start from"
         if problem is not None:
             raise ValueError(
-                f"{self.location} was trained with {problem}. Choose another --out. To update its "
-                f"model with new events, also add --init-from {self.location}."
+                f"{self.location} was trained with {problem}. Choose another folder. To update "
+                f"its model with new events, also add --init-from {self.location}, or in Python "
+                "init_from=."
             )
 
     def inputs(self) -> JsonObject:
@@ -127,7 +128,10 @@ class RecommenderFolder(RunFolder):
 
     def as_parent(self) -> Parent:
         if not self.has_run():
-            raise ValueError(f"{self.location} is no run of a recommender, as --init-from needs.")
+            raise ValueError(
+                f"{self.location} is not the run folder of a recommender, so a recommender cannot "
+                "be retrained from it. An export does not have all that a retrain needs."
+            )
         model = self.recommender()
         times, is_unlearned = self._parse(_EVENTS, _read_events)
         adapter = pydantic.TypeAdapter(Inheritance)

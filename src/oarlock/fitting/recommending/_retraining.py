@@ -101,8 +101,9 @@ def check_new_ids(log: Log, usual: Usual) -> dict[str, float]:
         expected = max(expected, usual.new_ids.get(role, 0))
         if count >= _FEWEST and shares[role] > expected + _MOST_EXTRA_NEW_IDS:
             notices.warn(
-                f"{shares[role]:.0%} of the new events have a {getattr(log.columns, role)!r} that "
-                f"no earlier event has, where {expected:.0%} is usual. Have the ids been renamed?"
+                f"In {shares[role]:.0%} of the new events, {getattr(log.columns, role)!r} is an id "
+                f"that no earlier event has, where {expected:.0%} is usual. Have the ids been "
+                "renamed? If that is a mistake, mend the file and retrain from the same run."
             )
     return shares
 
@@ -152,8 +153,8 @@ def compare(
         notices.warn(f"The previous model is kept, since {reason}")
     if reason is not None and looks_shuffled:
         notices.warn(
-            "The new events only keep their items out of their users' lists, and the next retrain "
-            "drops them. If they are sound, give them to it again."
+            "The new events are set aside. They keep their items out of their users' lists, but "
+            "change nothing else. If they are sound, give their file to the next retrain again."
         )
     return Verdict(means_of(of_previous), reason is not None, looks_shuffled)
 
@@ -188,7 +189,7 @@ def _reason_to_keep_previous(
     gain = Mean.of(retrained - popular)
     if looks_shuffled and gain.value <= _STANDARD_ERRORS * gain.error:
         return (
-            f"retraining found nothing in the new events: its {title} is {retrained.mean():.4f}, "
-            f"and that of their most popular items {popular.mean():.4f}."
+            f"retraining found nothing in the new events: the retrained model's {title} is "
+            f"{retrained.mean():.4f}, and that of their most popular items {popular.mean():.4f}."
         )
     return None

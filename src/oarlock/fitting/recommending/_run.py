@@ -168,7 +168,10 @@ class _Run:
         result: JsonObject = {"model": family, "k": VALIDATION_K, "users": len(split.users)}
         result |= {"kept": "new", "data": log.counts()}
         if self._first is None:
-            notices.warn("Too few users go on to a new item, so the model is not validated.")
+            notices.warn(
+                "The model is not validated, because too few users have both a history and a "
+                "further item that could be held out."
+            )
             epochs = min(self._settings.epochs, _EPOCHS_WITHOUT_VALIDATION)
             model = self._train_final(epochs, self._start, first_step=0)
         else:

@@ -62,21 +62,25 @@ class Settings(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
             if getattr(self, name) != fixed[name]:
                 raise ValueError(
                     f"{self.init_from} has {name} = {fixed[name]!r}, not {getattr(self, name)!r}. "
-                    "Leave that out, or train without --init-from."
+                    "A retrain cannot change that. Leave it out, or train from scratch."
                 )
         return self.model_copy(update=fixed)
 
     def columns(self) -> Columns:
         """Returns the log's columns, if they are complete and can name those of a result."""
         if self.user is None or self.item is None:
-            raise ValueError("A recommender needs both --user and --item.")
+            raise ValueError(
+                "A recommender needs both the column of users and the column of items. Name them "
+                "with --user and --item, or in Python with user= and item=."
+            )
         columns = Columns(self.user, self.item, self.time)
         if len(set(map(folded_name, columns.names))) < len(columns.names):
-            raise ValueError("--user, --item and --time must be different columns.")
+            raise ValueError("The user, the item and the time must be three different columns.")
         for name in self.user, self.item:
             if folded_name(name) in (RANK, SCORE, POPULAR, SIMILAR):
                 raise ValueError(
-                    f"Recommendations have a column {name!r} of their own. Rename yours."
+                    f"The column {name!r} has the name of a column that is added to the "
+                    "recommendations. Rename it in the data."
                 )
         return columns
 

@@ -47,7 +47,7 @@ _after_history = jax.jit(Network.after_history, static_argnums=0)
 
 
 class Audience(NamedTuple):
-    """Those whom items are recommended to."""
+    """The users whom items are recommended to."""
 
     #: Each one's number among the model's users, or `UNKNOWN`.
     users: Integers
@@ -69,8 +69,8 @@ class Ranked(NamedTuple):
 class Recommender:
     """What `oarlock.fit` and `oarlock.load` return for a log of events.
 
-    It has the methods `recommend`, `similar`, `vectors`, `evaluate` and `export`. Ids may be given
-    as numbers or as their text.
+    Its public methods are `recommend`, `similar`, `vectors`, `evaluate` and `export`. They take ids
+    either as numbers or as text, so 7 and "7" are the same id.
 
     Attributes:
         columns: The names of the log's `user`, `item` and `time`.
@@ -107,8 +107,9 @@ class Recommender:
         """Lists the best items of the whole catalogue for each user.
 
         Args:
-            users: Their ids. Without them or `histories`, they are all users of the training data.
-            k: How many items each gets. A list is shorter if fewer are left.
+            users: The users' ids. If this and `histories` are both None, every user of the training
+                data gets a list.
+            k: How many items each user gets. A list is shorter if fewer items are left.
             histories: For each user, the items had since training, the oldest first. Without
                 `users`, each is the whole history of a new user. Unknown items are passed over.
             candidates: The only items to choose from.
@@ -145,8 +146,8 @@ class Recommender:
         """Lists the other items whose vectors are closest to each item's.
 
         Args:
-            items: Their ids.
-            k: How many each gets. A list is shorter if the catalogue is.
+            items: The ids of the items to find similar ones for.
+            k: How many similar items each gets. A list is shorter if the catalogue is.
 
         Returns:
             A table as `recommend` gives: the item's column, "similar", "rank", and the cosine as
@@ -177,7 +178,7 @@ class Recommender:
         The dot product of a user's vector and an item's is their score, so search by inner product.
 
         Args:
-            column: The name of the item's column or of the user's. "item" and "user" also do.
+            column: The name of the item's column or of the user's. "item" and "user" work too.
 
         Returns:
             The ids, and a float32 array with a row for each.
@@ -222,7 +223,7 @@ class Recommender:
         if not include_seen and (count := np.count_nonzero(np.isin(pairs[0], pairs[1]))):
             notices.inform(
                 f"{count:,} events repeat an item that the user has had, and count as misses. "
-                "With --include-seen, such items are recommended too."
+                "To recommend such items too, pass --include-seen, or in Python include_seen=True."
             )
         return self.measure(numbers, relevant, k, include_seen)
 
