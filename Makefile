@@ -8,7 +8,7 @@ KERNEL_SOURCES := CMakeLists.txt $(wildcard $(addprefix src/oarlock/embedding/ke
 LIST_DEPENDENCIES := import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
 
-.PHONY: install demo test test-all test-newest pytest lint docs format sanitize installs benchmark quality whole-job retraining tpu-compile \
+.PHONY: install demo test test-all test-newest pytest lint docs format sanitize installs benchmark quality whole-job retraining recommending tpu-compile \
 	serving cuda-compile gpu-prepare gpu
 
 install: $(VENV)/.oarlock $(VENV)/.dependencies
@@ -112,6 +112,20 @@ retraining: install flights.csv
 	$(PIP) --no-deps --upgrade --target build/movielens recbole==1.2.1
 	$(BIN)/python benchmarks/retraining.py flights flights.csv
 	$(BIN)/python benchmarks/retraining.py movielens build/movielens/recbole/dataset_example/ml-100k
+
+.venv-recommending/.installed: benchmarks/recommending/requirements.txt
+	$(PYTHON) -m venv .venv-recommending
+	.venv-recommending/bin/python -m pip install --quiet -r $<
+	touch $@
+
+recommending: install .venv-recommending/.installed
+	$(PIP) --no-deps --upgrade --target build/movielens recbole==1.2.1
+	for task in beauty beauty-as-published gowalla movielens movielens-without-order; do \
+		$(BIN)/python benchmarks/recommending/ours.py $$task && \
+		.venv-recommending/bin/python benchmarks/recommending/peers.py popular $$task && \
+		.venv-recommending/bin/python benchmarks/recommending/peers.py als $$task || exit 1; \
+	done
+	.venv-recommending/bin/python benchmarks/recommending/peers.py sasrec beauty-as-published --seconds 300
 
 .venv-serving/.installed:
 	$(PYTHON) -m venv .venv-serving
