@@ -37,7 +37,8 @@ theme:
       primary: blue grey
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -114,7 +115,7 @@ nav:
           - reference/api/profiler.md
           - reference/api/cost.md
           - reference/api/testing.md
-      - Coming from TensorFlow:
+      - For TensorFlow users:
           - reference/tensorflow.md
           - reference/capabilities.md
   - Project:
