@@ -46,7 +46,7 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
         runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
 
 
-@pytest.mark.as_users_compile
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["no_tables.py", "two_tower.py", "sasrec.py"])
 def test_examples_learn(name, tmp_path):
     if name != "no_tables.py":

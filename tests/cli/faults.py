@@ -36,10 +36,22 @@ def unbroken(folder, processes):
     return outcome(folder)
 
 
-def broken(folder, kind, seed):
+def broken(folder, kinds, seed):
+    """The outcome of one run that suffers these faults in turn."""
     rng = np.random.default_rng(seed)
-    step, delay_s, victim = rng.integers(0, _STEPS - 5 * _EVERY), rng.uniform(0, 0.05), seed % 2
-    arguments = command(folder, KINDS[kind])
+    arguments = command(folder, KINDS[kinds[0]])
+    for kind in kinds:
+        _break(folder, arguments, kind, rng)
+    # After this fault, the supervisor has restarted the job by itself.
+    if kinds[-1] != "one of two":
+        run(*arguments, cwd=folder)
+    return outcome(folder)
+
+
+def _break(folder, arguments, kind, rng):
+    reached = max((record["step"] for record in _records(folder)), default=0)
+    step = reached + rng.integers(_EVERY, 4 * _EVERY)
+    delay_s, victim = rng.uniform(0, 0.05), rng.integers(2)
     with started(*arguments, cwd=folder) as process:
         wait_until(lambda: any(record["step"] >= step for record in _records(folder)))
         if kind == "mid-save":
@@ -59,9 +71,6 @@ def broken(folder, kind, seed):
         else:
             finished(process, -signal.SIGKILL)
     assert not working_in(folder)
-    if kind != "one of two":
-        run(*arguments, cwd=folder)
-    return outcome(folder)
 
 
 def _freeze_while_saving(process, folder):

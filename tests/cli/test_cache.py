@@ -1,24 +1,19 @@
 import os
 import re
-import shutil
 import time
 
-from tests.cli.clicks import write_clicks
+from oarlock._base import cache
 from tests.processes import run
 
 
-def test_a_second_run_compiles_nothing_and_gives_the_same_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_a_second_run_compiles_nothing_and_gives_the_same_model(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
-    stale = tmp_path / "cache/oarlock/programs/another-host/jit_f-0-cache"
-    stale.parent.mkdir(parents=True)
+    stale = cache.folder() / "programs/another-host/jit_f-0-cache"
+    stale.parent.mkdir()
     stale.touch()
     os.utime(stale, (0, time.time() - 15 * 24 * 3600))
-    write_clicks(tmp_path / "train.csv", 300, seed=0)
-    command = "train", "train.csv", "--label=clicked", "--model=linear", "--epochs=1", "--json"
-    first, _ = run(*command, "--out=run", cwd=tmp_path)
-    shutil.rmtree(tmp_path / "run")
-    second, log = run(*command, "--out=run", cwd=tmp_path)
+    _, log = run("train", folder / "train.csv", "--label=clicked", "--out=run", cwd=tmp_path)
+    first, second = ((x / "run/outcome.json").read_text() for x in (folder, tmp_path))
     assert second == first
     reused = re.findall(r"compilation cache hit for '(\w+)'", log)
     assert "jit__train" in reused

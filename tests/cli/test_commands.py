@@ -3,7 +3,6 @@ import io
 import json
 import shlex
 import shutil
-import subprocess
 import tomllib
 
 import numpy as np
@@ -32,13 +31,15 @@ def test_learns_nearly_all_there_is(oarlock, predict, folder, tmp_path):
     assert metrics["log_loss"] == pytest.approx(losses.mean())
 
 
-def test_says_what_it_decided_and_what_to_type_next(folder, monkeypatch, tmp_path):
+def test_says_what_it_decided_and_what_to_type_next(oarlock, folder, monkeypatch, tmp_path):
     log = (folder / "log.txt").read_text()
     words = " ".join(log.split())
     for expected in ("hour category + number", "site category 8 values", "[red]noise number"):
         assert expected in words
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
-    assert b"3,001 predictions" in subprocess.check_output(shlex.split(log.splitlines()[-1]))
+    command = shlex.split(log.splitlines()[-1])
+    assert shutil.which(command[0])
+    assert "3,001 predictions" in oarlock(*command[command.index("oarlock") + 1 :]).out
 
 
 def test_stops_early_and_keeps_the_best_epoch(oarlock, folder, tmp_path):

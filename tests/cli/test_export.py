@@ -62,6 +62,11 @@ def test_an_export_predicts_as_the_trainer_does(oarlock, predict, folder, export
     assert "not an empty folder" in oarlock("export", run.path, "--out", export, status=2).err
 
 
+def test_the_hint_for_a_version_serves_the_folder_of_all_versions(oarlock, tmp_path):
+    out = oarlock("export", HERE / "export-v2", "--out", tmp_path / "clicks/1").out
+    assert out.endswith(f"oarlock serve {tmp_path}/clicks\n")
+
+
 def test_bad_rows_are_named(export):
     model, row = ol.serving.load(export), {"site": "s1", "ad": None, "hour": 3, "[red]noise": 0.5}
     for rows, message in [

@@ -6,13 +6,12 @@ from tests.processes import launch
 
 @pytest.mark.parametrize(
     "kinds",
-    [["SIGTERM", "mid-save"], pytest.param(["one of two"], marks=pytest.mark.wide)],
+    [["mid-save", "SIGTERM"], pytest.param(["one of two"], marks=pytest.mark.wide)],
     ids=", ".join,
 )
 def test_a_broken_run_ends_with_the_same_bits(tmp_path, kinds):
     expected = faults.unbroken(tmp_path / "unbroken", faults.KINDS[kinds[0]])
-    for seed, kind in enumerate(kinds, 1):
-        assert faults.broken(tmp_path / kind, kind, seed) == expected
+    assert faults.broken(tmp_path / "broken", kinds, seed=1) == expected
 
 
 def test_a_stuck_process_is_named_and_the_job_restarts_until_a_signal_stops_it(tmp_path):
