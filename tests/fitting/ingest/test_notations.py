@@ -11,7 +11,6 @@ from oarlock.data.column_store import ColumnStore
 from oarlock.data.notations import STANDARD, UNDECIDED
 from oarlock.data.scratch import ScratchFile
 from oarlock.fitting.ingest._notations import settle_notations
-from tests.data.tables import cells
 
 
 def settled(values, categories=(), label="y"):
@@ -53,6 +52,18 @@ def test_a_column_that_is_unambiguous_as_a_whole_is_the_clean_one(typed, clean):
     assert settled(typed) == clean
 
 
+def test_beside_decimal_commas_a_point_may_separate_thousands():
+    def settle(views):
+        columns = {"price": ["3,25", "100,5"], "views": views}
+        chunk = {name: Cells.from_arrow(pa.array(x, TEXT)) for name, x in columns.items()}
+        with contextlib.closing(ScratchFile()) as file:
+            return settle_notations(ColumnStore([chunk], file), list(columns), [], [], seed=0)
+
+    assert list(settle(["9.5", "1.048"])) == ["price"]
+    with pytest.raises(ValueError, match=r"1\.048 in column 'views' is ambiguous"):
+        settle(["917", "1.048"])
+
+
 @pytest.mark.parametrize(
     "values",
     [
@@ -79,12 +90,3 @@ def test_categories_and_classes_keep_their_names():
     assert settled(shares, categories=["x"]) == shares
     assert settled(shares[:3], label="x") == shares[:3]
     assert settled(shares, label="x")[:2] == ["0.01", "0.02"]
-
-
-def test_a_point_that_may_separate_thousands_is_warned_of_beside_decimal_commas():
-    chunk = {"price": cells(["2,5", "3"]), "views": cells(["409", "3.109"])}
-    with (
-        contextlib.closing(ScratchFile()) as file,
-        pytest.warns(UserWarning, match=r"3\.109 of 'views'.*separates thousands"),
-    ):
-        settle_notations(ColumnStore([chunk], file), list(chunk), [], ["y"], seed=0)

@@ -62,8 +62,8 @@ def with_decimal_points(
             raise AmbiguousNumberError(
                 f"{cells.example(has_doubtful_point)} in column {name!r} is ambiguous, since "
                 "between semicolons a point may separate thousands. Save its numbers without "
-                "thousands separators and with decimal commas, or save it with commas or tabs "
-                "between its cells"
+                "thousands separators and with decimal commas. If the point is a decimal one, save "
+                "the file with commas or tabs between its cells"
             )
     rewritten = pc.replace_substring(pc.replace_substring(cells.array, ".", ""), ",", ".")
     is_rewritten = pa.array(is_fraction | has_doubtful_point)

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock._base import notices
 from oarlock.data.cells import Cells, Mask
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.notations import NA, SQL_NULL, STANDARD, Form, Notation, rewrite, unit_of
@@ -49,6 +48,9 @@ def settle_notations(
         categories: The columns that the user wants as categories, even if they look like amounts.
         labels: The labels' names.
         seed: Seeds the sample.
+
+    Raises:
+        ValueError: If the points in a column may as well separate thousands.
     """
     rows = store.draw_rows(seed, max_rows=_SAMPLE_ROWS)
 
@@ -81,17 +83,17 @@ def settle_notations(
     if any(notation.form == "decimal comma" for notation in notations.values()):
         for name in columns:
             if name not in notations and name not in categories:
-                _warn_of_doubtful_points(name, store.take_column(name, rows))
+                _refuse_doubtful_points(name, store.take_column(name, rows))
     return notations
 
 
-def _warn_of_doubtful_points(name: str, sample: Cells) -> None:
+def _refuse_doubtful_points(name: str, sample: Cells) -> None:
     is_doubtful = sample.matches(_DOUBTFUL_POINT)
     if is_doubtful.any() and not (sample.matches(r"^-?\d+\.\d+$") & ~is_doubtful).any():
-        notices.warn(
-            f"other columns have decimal commas, but in {sample.example(is_doubtful)} of {name!r} "
-            "the point is read as a decimal one. If it separates thousands, save the numbers "
-            "without such separators."
+        raise ValueError(
+            f"{sample.example(is_doubtful)} in column {name!r} is ambiguous: other columns have "
+            "decimal commas, so its point may separate thousands. Save the numbers without "
+            "thousands separators, and with the same decimal mark in all columns."
         )
 
 
