@@ -1,6 +1,7 @@
 """The plugin as another project meets it: installed, and loaded by its entry point."""
 
 import re
+from importlib import metadata
 
 import pytest
 
@@ -18,6 +19,13 @@ acme = Backend(
 absent = Backend("absent", unplugged)
 """
 
+#: The other installed plugins would only slow each run down.
+ONLY_OURS = [
+    f"-pno:{entry.name}"
+    for entry in metadata.entry_points(group="pytest11")
+    if entry.name != "oarlock"
+]
+
 
 @pytest.fixture
 def project(pytester, monkeypatch):
@@ -33,7 +41,7 @@ def project(pytester, monkeypatch):
 
     def run(source, *options):
         pytester.makepyfile(test_it="import sys, pytest\n" + source)
-        result = pytester.runpytest_subprocess("-v", "-rs", *options)
+        result = pytester.runpytest_subprocess("-v", "-rs", *ONLY_OURS, *options)
         outcomes = re.findall(
             r"test_it.py::(\S+) (PASSED|FAILED|SKIPPED|ERROR)", str(result.stdout)
         )
