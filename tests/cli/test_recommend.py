@@ -241,7 +241,7 @@ def test_a_run_that_was_cut_off_ends_with_the_same_model(oarlock, run, model, tm
 def test_a_retrain_learns_new_items_and_remembers_the_old(run):
     today = pd.DataFrame(
         {
-            "who": np.repeat(np.arange(80), 2),
+            "who": np.repeat([f"u{n}" for n in range(220, 300)], 2),
             "what": [100, 101] * 80,
             "when": ["2024-02-01", "2024-02-02"] * 80,
         }

@@ -10,6 +10,7 @@ import pytest
 import oarlock as ol
 from oarlock.embedding.kernels import row_access
 from oarlock.training import Averaging, EarlyStopping
+from tests.processes import launch
 from tests.training.models import (
     ADAM,
     assert_close,
@@ -137,6 +138,22 @@ def test_a_packed_16_bit_table_is_averaged_and_a_frozen_one_is_left_alone(monkey
 
     _, expected = expected_average(train_and_record(make()))
     np.testing.assert_allclose(averaged(make())[1], expected, atol=2**-7)
+
+
+@WIDE
+def test_two_processes_keep_the_average_of_one(tmp_path):
+    code = """
+    from tests.training.models import *
+    from tests.training.test_averaging import AVERAGING, BATCHES
+
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    trainer, _ = clicks(mesh, sharding="rows", averaging=AVERAGING, folder="run")
+    trainer.train(BATCHES, epochs=1, validation=BATCHES[:1])
+    """
+    launch(code, cwd=tmp_path)
+    alone, _ = clicks(averaging=AVERAGING, steps_per_loop=1)
+    restored, _ = clicks(averaging=AVERAGING, folder=tmp_path / "run")
+    assert_close(averaged(restored), expected_average(train_and_record(alone)))
 
 
 def test_mistakes_are_named():
