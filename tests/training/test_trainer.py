@@ -336,7 +336,7 @@ ONE = line_batches([4])
         (lambda: line(config={"a": {1}}), "JSON values, got {1}"),
         (lambda: line(steps_per_loop="soon"), "such as 30s"),
         (lambda: line(feed="sliced"), "'per_process'"),
-        (lambda: line(metrics=BinaryMetrics()), "the class itself"),
+        (lambda: line(metrics=BinaryMetrics()), "the class, not an instance"),
         (lambda: ol.Trainer(line_loss, {"w": 0.0}, SGD), "no floating-point array"),
         (lambda: clicks()[0].train(ONE, epochs=1), "ids under 'ids'"),
         (

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from oarlock._base import notices
 from oarlock._base.checks import printable
 from oarlock.cli._common import IncludeSeen, Run, note, open_model, print_command
 from oarlock.cli._figures import recommender_lines
@@ -92,9 +93,12 @@ def train(
         else:
             print(printable(line), flush=True)
 
-    result = train_recommender(data, out, settings, mesh, join, checkpoint_every, show).validation
+    # Every process reads the whole log, and would make the same remarks about it.
+    with notices.shown_by(note if jax.process_index() == 0 else lambda line: None):
+        model = train_recommender(data, out, settings, mesh, join, checkpoint_every, show)
     if jax.process_index() > 0:
         return
+    result = model.validation
     show(f"Wrote {write_page(RunFolder(out))}.")
     if as_json:
         print(json.dumps(result))

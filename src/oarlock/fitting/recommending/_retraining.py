@@ -111,8 +111,8 @@ def check_new_ids(log: Log, usual: Usual) -> dict[str, float]:
 def affinity(model: Recommender, split: Split) -> Mean | None:
     """Measures whether the held-out items go with their own users rather than with other users.
 
-    This is the AUC of each user's own item against the other users' items, scaled so that it is 0
-    for shuffled events and at most 1. How popular the items are has no effect on that zero.
+    This is the AUC of each user's own item against the other users' items, scaled so that it is at
+    most 1. For shuffled events it is about 0, however well the model knows what is popular.
 
     Returns:
         None if the model knows too few of the users and their items.
