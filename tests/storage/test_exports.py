@@ -12,6 +12,7 @@ import pytest
 
 import oarlock as ol
 from oarlock._base.files import replacing
+from oarlock.storage import exports
 from oarlock.storage.exports import _files, _mapping
 
 ROWS = 20_000
@@ -129,6 +130,17 @@ def test_a_row_that_is_not_finite_is_named_and_not_exported(tmp_path, int8):
     with pytest.raises(ValueError, match="Id 7 of the table 'item'"):
         export(tmp_path / "out", initializer=initializer, int8=int8)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("position", "row"), [(1, "The key with the bits 0xff"), (2, "The shared")]
+)
+def test_a_keyed_row_that_is_not_finite_is_named_by_its_key(tmp_path, position, row):
+    values = np.zeros((3, 2), np.float32)
+    values[position] = np.nan
+    tables = {"user": exports.Rows(values, keys=np.uint64([7, 255]))}
+    with pytest.raises(ValueError, match=f"{row}.* of the table 'user'"):
+        exports.write(tmp_path / "out", {}, tables, {}, program=None)
 
 
 def test_a_program_that_jax_cannot_read_names_the_version_that_can(folder, monkeypatch):

@@ -183,6 +183,13 @@ def test_a_changed_row_that_is_not_finite_is_named_and_not_saved(tmp_path):
     assert saved(tmp_path) == ["1"]
 
 
+@pytest.mark.wide
+def test_a_keyed_tables_slot_is_not_taken_for_an_id(tmp_path):
+    table = keyed(rows=ROWS, dim=8, optimizer=ol.optim.SGD(lambda step: np.inf))
+    with pytest.raises(FloatingPointError, match="because 'table/t/weights' is not finite"):
+        trainer_in(tmp_path, table).train(BATCHES, max_steps=1)
+
+
 @pytest.mark.parametrize(
     "table",
     [

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from oarlock._base.bags import Bags as Bags
+from oarlock._base.bags import Bags
 from oarlock._base.keys import FINGERPRINT, fingerprints
 from oarlock._base.types import HostArray
 
@@ -26,7 +26,9 @@ def integers(what: str, values: ArrayLike) -> HostArray:
         type(x) is int or isinstance(x, np.integer) for x in exact.flat
     ):
         return np.array([int(value) for value in exact.flat], object).reshape(exact.shape)
-    if array.dtype == FINGERPRINT or array.dtype.kind in "SUT":
+    # pandas and Arrow give text as an array of objects.
+    has_text_objects = array.dtype == object and any(isinstance(x, str | bytes) for x in array.flat)
+    if has_text_objects or array.dtype == FINGERPRINT or array.dtype.kind in "SUT":
         raise TypeError(f"{what} must be integers, got text. For text, give the Table keys=Keys().")
     raise TypeError(f"{what} must be integers, got {array.dtype}.")
 

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias, get_args
 
 import farmhash
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from oarlock._base.types import HostArray
 
@@ -14,6 +14,8 @@ FINGERPRINT = np.dtype([("fingerprint", "<u8")])
 #: Signed and unsigned integers may share a table. They only decide the type that keys come back in.
 Kind: TypeAlias = Literal["signed", "unsigned", "text"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+#: The type in which each kind of key is given back.
+KEY_TYPES: dict[Kind, DTypeLike] = {"signed": np.int64, "unsigned": np.uint64, "text": FINGERPRINT}
 
 
 def fingerprints(what: str, values: ArrayLike) -> HostArray | None:
@@ -35,7 +37,10 @@ def fingerprints(what: str, values: ArrayLike) -> HostArray | None:
         return None
     if not all(is_text.values()):
         other = next(item for item in items if not is_text[type(item)])
-        raise TypeError(f"{what} must be all text or all integers, but {other!r} is among text.")
+        raise TypeError(
+            f"{what} must be all text or all integers, but {other!r} is among text. Convert "
+            'numbers with str, and replace missing values with a text such as "".'
+        )
     hashes = np.fromiter(map(farmhash.fingerprint64, items), np.uint64, len(items))
     return hashes.view(FINGERPRINT).reshape(array.shape)
 

@@ -1,58 +1,31 @@
 """`Embedding`, the user's handle on a set of tables.
 
-It checks what users pass, maps features to stacks, and leaves each stack's arrays to its engine.
+This module has its interface and documentation. `_stack_set` arranges the tables, and the work is
+done in `_initial_state`, `prepare`, `_stepping` and `_reading`.
 """
 
-import contextlib
-import dataclasses
-import hashlib
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
-from oarlock._base.checks import check_integer, suggest
-from oarlock._base.id_checks import integers, integers_or_text, invalid_ids
-from oarlock._base.keys import check_same_kind, key_bits, kind_of
 from oarlock._base.types import HostArray, PyTree
-from oarlock._compat import is_traced
 from oarlock.cost.devices import Hardware
 from oarlock.cost.plans import Plan
 from oarlock.cost.traffic import Traffic
-from oarlock.embedding import kernels as table_kernels
-from oarlock.embedding import planner
-from oarlock.embedding._building import (
-    GivenRows,
-    GivenValues,
-    build_storage,
-    check_given,
-    check_is_dict,
-)
-from oarlock.embedding._building_keyed import build_keyed_storage, known_keys
-from oarlock.embedding._engine import Engine
-from oarlock.embedding._feature_tree import FeatureTree
-from oarlock.embedding._gradients import GradientBatch, gradient_batches, segments_of
-from oarlock.embedding._local_engine import LocalEngine
-from oarlock.embedding._mesh import TableMesh
-from oarlock.embedding._specs import Feature, Table, Unset
-from oarlock.embedding._stack import distinct_tables, stack_tables
-from oarlock.embedding._state import State, advance_clock
-from oarlock.embedding._table_search import FoundKeys, search_table
-from oarlock.embedding._top_k import checked_queries
-from oarlock.embedding.kernels.keys import EVENTS
-from oarlock.embedding.keyed import KeyedEngine, KnownKeys, ShardedKeyedEngine, Tally
-from oarlock.embedding.prepare import Ids, Preparer
-from oarlock.embedding.sharded import ShardedEngine
-from oarlock.optim.tables import hyper_at, next_step
-from oarlock.runtime.joining import connect
-from oarlock.runtime.placing import from_local
+from oarlock.embedding import _reading, _stepping, planner
+from oarlock.embedding._building import GivenRows
+from oarlock.embedding._initial_state import initial_state
+from oarlock.embedding._specs import Feature, Table
+from oarlock.embedding._stack_set import StackSet
+from oarlock.embedding._state import State
+from oarlock.embedding._table_search import FoundKeys
+from oarlock.embedding.keyed import KnownKeys
+from oarlock.embedding.prepare import Ids
 
 
 class Embedding:
@@ -68,11 +41,12 @@ class Embedding:
             devices, and tables as each one's `sharding` says.
         axis: The mesh axis that tables are split along; the other axes hold copies. It may be
             left out if there is only one.
-        kernels: "native" for C++ on a CPU, "cuda" for CUDA on an NVIDIA GPU, "xla", or "auto" for
-            native where it is installed. Whatever those do not serve runs on XLA.
-        traffic: What a step will do, for choosing where `sharding` is None, and for refusing at
-            once a job that would not fit. Without it, the choice is for 4,096 examples a device
-            and ids that follow Zipf's law.
+        kernels: "auto" uses the C++ kernels on a CPU if they are installed, and XLA otherwise.
+            "native" insists on the C++ kernels, "cuda" on those for NVIDIA GPUs, and "xla" uses
+            neither. An operation that the chosen kernels lack runs on XLA.
+        traffic: Describes a step's batch. The planner uses it to choose a sharding for each table
+            that has none, and a job that would not fit in memory is refused at once. Without it,
+            the planner assumes 4,096 examples for each device, and ids that follow Zipf's law.
 
     Raises:
         TypeError: If `features` holds anything but features, or `mesh` is no mesh.
@@ -105,43 +79,23 @@ class Embedding:
         kernels: str = "auto",
         traffic: Traffic | None = None,
     ) -> None:
-        self._feature_tree = FeatureTree(features)
-        self._features = dict(sorted(self._feature_tree.features.items()))
-        if not self._features:
-            raise ValueError("An Embedding needs at least one Feature.")
-        backends = table_kernels.select(kernels)
+        self._stacks = StackSet(features, mesh, axis, kernels, traffic)
         self._allows_native_kernels = kernels != "xla"
-        self._tables = {table.name: table for table in distinct_tables(self._features)}
-
-        self._mesh = None if mesh is None else TableMesh.checked(mesh, axis)
-        if self._mesh is not None and self._mesh.num_devices > 1:
-            shardings = planner.choose_shardings(self._features, traffic, self._mesh)
-            self._mesh = dataclasses.replace(self._mesh, shardings=shardings)
-        if traffic is not None:
-            planner.check_fits(self._features, traffic, self._mesh)
-        self._engines = _make_engines(self._tables.values(), backends, self._mesh)
-
-        # A state's arrays and a batch's rows mean nothing to an Embedding that stacks differently.
-        signatures = [engine.signature() for engine in self._engines]
-        tables_read = [(name, feature.table.name) for name, feature in self._features.items()]
-        self._state_layout = _digest(signatures)
-        self._ids_layout = _digest((signatures, tables_read))
-        self._preparer = Preparer(self._features, self._engines, self._mesh, self._ids_layout)
 
     @property
     def features(self) -> dict[str, Feature]:
         """The features by name. A nested feature's name is its path, joined with "/"."""
-        return dict(self._features)
+        return dict(self._stacks.features)
 
     @property
     def tables(self) -> dict[str, Table]:
         """The tables by name."""
-        return dict(self._tables)
+        return dict(self._stacks.tables)
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
         """The mesh that it was given, or None for the default device."""
-        return None if self._mesh is None else self._mesh.mesh
+        return None if self._stacks.mesh is None else self._stacks.mesh.mesh
 
     @property
     def shardings(self) -> dict[str, str]:
@@ -149,8 +103,8 @@ class Embedding:
 
         On one device every table is "replicated".
         """
-        chosen = {} if self._mesh is None else self._mesh.shardings
-        return {name: chosen.get(name, "replicated") for name in self._tables}
+        chosen = {} if self._stacks.mesh is None else self._stacks.mesh.shardings
+        return {name: chosen.get(name, "replicated") for name in self._stacks.tables}
 
     def plan(
         self,
@@ -187,7 +141,12 @@ class Embedding:
             (False, 6)
         """
         (plan,) = planner.plans(
-            self._features, traffic, self._allows_native_kernels, hardware, [devices], memory_bytes
+            self._stacks.features,
+            traffic,
+            self._allows_native_kernels,
+            hardware,
+            [devices],
+            memory_bytes,
         )
         return plan
 
@@ -200,7 +159,7 @@ class Embedding:
         step: int = 0,
         keys: Mapping[str, npt.ArrayLike | KnownKeys] | None = None,
     ) -> State:
-        """Makes a new state. It takes back what `weights` and `slots` give, on any mesh.
+        """Makes a new state, with fresh values or with those from `weights` and `slots`.
 
         Args:
             key: A JAX random key. A table's initial values depend on it and on the table's name,
@@ -208,8 +167,9 @@ class Embedding:
             weights: By table name, [n, dim] values for its first n rows. Any others start afresh.
             slots: By table name and then slot name, values for the first rows in the same way.
             step: The number of updates so far, which schedules and Adam read.
-            keys: By the name of a table with keys, distinct ones that start with a row. Its
-                `weights` and `slots` then have a row for each, and may end with the shared row.
+            keys: By the name of a table with keys, the distinct keys that start with a row. That
+                table's `weights` and `slots` then have one row for each key, and may end with one
+                more for the shared row.
 
         Returns:
             An opaque pytree of which only `step` may be read.
@@ -227,41 +187,7 @@ class Embedding:
             >>> embedding.weights(state, "item")[0].tolist(), int(state.step)
             ([1.0, 2.0], 7)
         """
-        given = GivenValues.of(weights, slots)
-        for name in (*given.weights, *given.slots):
-            self._table(name)
-        step = check_integer("step", np.asarray(step)[()], 0)
-        check_is_dict("keys", keys)
-        known = {name: known_keys(self._table(name), x, step) for name, x in (keys or {}).items()}
-        given = given._replace(keys=known)
-        for name, table_keys in known.items():
-            self._preparer.note_kind(f"keys[{name!r}]", name, table_keys.tally.kind)
-        for engine in self._engines:
-            check_given(engine.stack, given)
-        seed = jax.random.bits(key, (), jnp.uint32)
-        # A traced call allocates nothing, and may be meant for other hardware.
-        if not is_traced(seed):
-            self._check_fits()
-
-        mesh = self._mesh
-        if mesh is None:
-            _warn_if_meant_for_a_mesh(self._tables.values())
-        with _default_device_in(mesh):
-            storages = [
-                build_keyed_storage(engine, mesh, seed, given)
-                if isinstance(engine, KeyedEngine)
-                else build_storage(engine, key, given)
-                for engine in self._engines
-            ]
-        if mesh is not None and mesh.num_devices == 1:
-            storages = jax.device_put(storages, mesh.replicated)
-
-        configs = [engine.stack.config for engine in self._engines]
-        clocks = [np.zeros(2, np.float32) if config.has_l2 else None for config in configs]
-        fences = [np.zeros((), np.int32) for _ in configs]
-        replicated = None if mesh is None else mesh.replicated
-        scalars = from_local((clocks, fences, np.int32(step), seed), replicated)
-        return State(self._state_layout, storages, *scalars)
+        return initial_state(self._stacks, key, weights, slots, step, keys)
 
     def prepare(self, inputs: PyTree) -> Ids:
         """Checks a batch of ids, pads it, and moves it to the devices.
@@ -297,7 +223,7 @@ class Embedding:
             >>> ids.sequence_lengths["recent"].tolist(), int(ids.truncated_counts["recent"])
             ([2, 1], 1)
         """
-        return self._preparer.prepare(self._given_ids(inputs))
+        return self._stacks.preparer.prepare(self._stacks.given_ids(inputs))
 
     def lookup(self, state: State, ids: Ids) -> PyTree:
         """Looks a prepared batch up. Differentiate with respect to its result, not to `state`.
@@ -325,30 +251,7 @@ class Embedding:
             >>> embedding.lookup(state, ids).tolist()
             [[5.0], [0.0], [2.0]]
         """
-        self._check_state(state)
-        self._check_ids(ids)
-        if ids.stacked_shape:
-            raise ValueError(
-                f"lookup takes one batch, but these ids stack {ids.stacked_shape} of them. "
-                "Use lax.scan."
-            )
-        vectors: dict[str, Array] = {}
-        for index, engine in enumerate(self._engines):
-            features = ids.features[index]
-            if not features:
-                continue
-            with jax.named_scope(f"lookup_{engine.stack.name}"):
-                arrays, fence = engine.lookup(
-                    segments_of(engine.stack, features),
-                    tuple(feature.shape for feature in features),
-                    state.storages[index],
-                    state.lookup_context(index),
-                    ids.of_stack(index),
-                )
-            state.record_read(index, fence)
-            for feature, array in zip(features, arrays, strict=True):
-                vectors[feature.name] = array
-        return self._feature_tree.unflatten(vectors)
+        return _stepping.lookup(self._stacks, state, ids)
 
     def update(self, state: State, ids: Ids | Sequence[Ids], grads: PyTree) -> State:
         """Takes one optimizer step on the rows in a batch. Each row's gradients are summed first.
@@ -381,31 +284,7 @@ class Embedding:
             >>> embedding.weights(state, "item").tolist()
             [[-1.0], [0.0], [-2.0]]
         """
-        self._check_state(state)
-        micro_batches = self._micro_batches(ids, grads)
-        storages = list(state.storages)
-        clocks = list(state.clocks)
-        for index, engine in enumerate(self._engines):
-            config = engine.stack.config
-            if config.optimizer is None:
-                continue
-            batches = self._gradient_batches(index, micro_batches)
-            if batches or config.updates_idle_rows:
-                context = state.update_context(index)
-                with jax.named_scope(f"update_{engine.stack.name}"):
-                    if isinstance(engine, KeyedEngine):
-                        updated: PyTree = engine.update(
-                            storages[index], context, batches, state.seed
-                        )
-                    else:
-                        updated = engine.update(storages[index], context, batches)
-                storages[index] = updated
-            clock = clocks[index]
-            if clock is not None:
-                h = hyper_at(config.optimizer, state.step)
-                clocks[index] = advance_clock(clock, h.l2 * h.learning_rate)
-        step = next_step(state.step)
-        return State(self._state_layout, storages, clocks, list(state.fences), step, state.seed)
+        return _stepping.update(self._stacks, state, ids, grads)
 
     def gradient_norm(self, ids: Ids | Sequence[Ids], grads: PyTree) -> Array:
         """Computes the L2 norm that the gradients of all trained tables would have as dense arrays.
@@ -434,16 +313,7 @@ class Embedding:
             >>> float(embedding.gradient_norm(ids, np.array([[1.0], [2.0], [4.0]])))
             5.0
         """
-        micro_batches = self._micro_batches(ids, grads)
-        total = jnp.zeros((), jnp.float32)
-        for index, engine in enumerate(self._engines):
-            if engine.stack.config.optimizer is None:
-                continue
-            batches = self._gradient_batches(index, micro_batches)
-            if batches:
-                with jax.named_scope(f"gradient_norm_{engine.stack.name}"):
-                    total += engine.squared_gradient_norm(batches)
-        return jnp.sqrt(total)
+        return _stepping.gradient_norm(self._stacks, ids, grads)
 
     def top_k(
         self, state: State, table: str, queries: ArrayLike, k: int
@@ -477,17 +347,7 @@ class Embedding:
             >>> scores.tolist(), ids.tolist()
             ([[2.0, 1.0]], [[1, 2]])
         """
-        self._check_state(state)
-        index = self._stack_index(table)
-        return search_table(
-            self._engines[index],
-            self._mesh if self._mesh is not None and self._mesh.num_devices > 1 else None,
-            self._tables[table],
-            check_integer("k", k, 1),
-            state.storages[index],
-            state.clocks[index],
-            checked_queries(queries, self._tables[table].dim),
-        )
+        return _reading.top_k(self._stacks, state, table, queries, k)
 
     def weights(self, state: State, table: str, ids: npt.ArrayLike | None = None) -> Any:
         """Copies a table's values, with any pending l2 decay applied.
@@ -497,8 +357,9 @@ class Embedding:
         Args:
             state: From `init` or `update`.
             table: The table's name.
-            ids: Integers of any shape, to read only those rows. For a table with keys they are
-                keys, and one without a row gives the shared row. None then means `keys()`.
+            ids: Integers of any shape, to read only those rows, or None for all rows. A table with
+                keys takes keys here. A key without a row gives the shared row, and None gives the
+                rows in the order of `keys`.
 
         Returns:
             [rows, dim] or [*ids.shape, dim] values in the table's dtype. From several devices or
@@ -515,7 +376,7 @@ class Embedding:
             >>> embedding.weights(state, "item", ids=[4, 2]).shape
             (2, 8)
         """
-        return self._read(state, table, ids, slots=False)
+        return _reading.rows(self._stacks, state, table, ids, slots=False)
 
     def slots(self, state: State, table: str, ids: npt.ArrayLike | None = None) -> dict[str, Any]:
         """Copies a table's optimizer state.
@@ -541,7 +402,7 @@ class Embedding:
             >>> embedding.slots(state, "item")["accumulator"].tolist()
             [0.5, 0.5]
         """
-        return self._read(state, table, ids, slots=True)
+        return _reading.rows(self._stacks, state, table, ids, slots=True)
 
     def keys(self, state: State, table: str) -> HostArray:
         """Lists the keys that have a row. With several processes, all call it together.
@@ -551,8 +412,9 @@ class Embedding:
             table: The name of a table with keys.
 
         Returns:
-            The keys in rising order, as int64, or as uint64 if the table was given that type. Text
-            is not kept, so for it they are its `Keys.fingerprints`, which every method takes too.
+            The keys in rising order, as int64, or as uint64 if the table was given that type. A
+            table does not store text, so text keys come as their `Keys.fingerprints`. Every method
+            that takes keys also takes fingerprints.
 
         Raises:
             ValueError: If there is no such table, or it has no keys.
@@ -565,11 +427,7 @@ class Embedding:
             >>> embedding.keys(state, "user").tolist()
             [7, 9223372036854775813]
         """
-        index, engine = self._keyed_engine(state, table)
-        tally = self._tally(state, table)
-        bits = engine.keys(state.storages[index], self._tables[table])
-        # Sorting fingerprints by their field would take many times as long.
-        return tally.typed(np.sort(bits)) if tally.kind == "text" else np.sort(tally.typed(bits))
+        return _reading.keys(self._stacks, state, table)
 
     def key_counts(self, state: State, table: str) -> dict[str, int]:
         """Says how many keys a table has, and what all updates so far have done with its keys.
@@ -579,9 +437,11 @@ class Embedding:
             table: The name of a table with keys.
 
         Returns:
-            "keys" that have a row; "admissions" and "evictions" of keys; "sightings", which are all
-            ids; "misses", those that read the shared row; and "overflows", the misses of keys that
-            had reached `min_count` and found no free row. Many overflows call for more rows.
+            Six counts by name. "keys" is how many keys have a row now. "admissions" and "evictions"
+            count the keys that got a row and that lost one. "sightings" counts all ids that
+            `update` has seen, and "misses" those that read the shared row. "overflows" counts the
+            misses of keys that had reached `min_count` and found no free row. If there are many
+            overflows, the table needs more rows.
 
         Raises:
             ValueError: If there is no such table, or it has no keys.
@@ -598,163 +458,4 @@ class Embedding:
             >>> counts["keys"], counts["misses"], counts["overflows"]
             (2, 4, 1)
         """
-        counts = self._tally(state, table).counts
-        keys = counts["admissions"] - counts["evictions"]
-        return {"keys": keys} | {event: counts[event] for event in EVENTS}
-
-    def _given_ids(self, inputs: PyTree) -> dict[str, PyTree]:
-        given = self._feature_tree.flatten("The ids", inputs)
-        given = {name: given[name] for name in self._features if given.get(name) is not None}
-        if not given:
-            raise ValueError(
-                f"prepare got no ids. Give some of the features {list(self._features)}."
-            )
-        return given
-
-    def _tally(self, state: State, table: str) -> Tally:
-        """Reads a keyed table's counters, and has `prepare` insist on the kind of its keys."""
-        index, engine = self._keyed_engine(state, table)
-        tally = engine.tally(state.storages[index], self._tables[table])
-        self._preparer.note_kind("This state", table, tally.kind)
-        return tally
-
-    def _keyed_engine(self, state: State, table: str) -> tuple[int, KeyedEngine]:
-        self._check_state(state)
-        index = self._stack_index(table)
-        engine = self._engines[index]
-        if not isinstance(engine, KeyedEngine):
-            raise ValueError(f"Table {table!r} takes row numbers, and has no keys.")
-        return index, engine
-
-    def _stack_index(self, table: str) -> int:
-        name = self._table(table).name
-        return next(i for i, engine in enumerate(self._engines) if name in engine.stack.first_rows)
-
-    def _read(self, state: State, name: str, ids: npt.ArrayLike | None, *, slots: bool) -> PyTree:
-        self._check_state(state)
-        table = self._table(name)
-        index = self._stack_index(name)
-        engine = self._engines[index]
-        storage = state.storages[index]
-        clock = state.clocks[index]
-        if isinstance(engine, KeyedEngine):
-            ids = self.keys(state, name) if ids is None else integers_or_text("ids", ids)
-            check_same_kind("ids", name, self._tally(state, name).kind, kind_of(ids))
-            rows = engine.read(storage, clock, table, key_bits("ids", ids.ravel()), slots=slots)
-        elif ids is None:
-            return engine.read(storage, clock, table, None, slots=slots)
-        else:
-            ids = integers("ids", ids)
-            is_invalid = invalid_ids("ids", ids, name, table.rows, "zero")
-            if is_invalid is not None:
-                first = ids[is_invalid].flat[0]
-                raise ValueError(f"Table {name!r} has {table.rows} rows, so it has no id {first}.")
-            rows = engine.read(storage, clock, table, ids.astype(np.int32).ravel(), slots=slots)
-        return jax.tree.map(lambda array: array.reshape((*ids.shape, *array.shape[1:])), rows)
-
-    def _micro_batches(self, ids: Ids | Sequence[Ids], grads: PyTree) -> list["_MicroBatch"]:
-        """Checks the arguments of `update`, and names each gradient after its feature."""
-        for table in self._tables.values():
-            if table.optimizer is Unset.UNSET:
-                raise ValueError(
-                    f"Table {table.name!r} has no optimizer. Give it one, such as "
-                    "optimizer=oarlock.optim.Adagrad(0.05), or freeze it with optimizer=None."
-                )
-        if not isinstance(ids, list | tuple):
-            return [self._micro_batch(ids, grads)]
-        if not isinstance(grads, list | tuple) or len(grads) != len(ids):
-            raise ValueError(f"{len(ids)} micro-batches of ids need a list of as many gradients.")
-        return [self._micro_batch(*pair) for pair in zip(ids, grads, strict=True)]
-
-    def _micro_batch(self, ids: object, grads: PyTree) -> "_MicroBatch":
-        checked = self._check_ids(ids)
-        by_feature = self._feature_tree.flatten("The gradients", grads)
-        prepared = set(checked.feature_names)
-        for name, grad in by_feature.items():
-            if grad is not None and name not in prepared:
-                raise ValueError(f"Feature {name!r} has a gradient but is not in the ids.")
-        return _MicroBatch(checked, by_feature)
-
-    def _gradient_batches(
-        self, index: int, micro_batches: Sequence["_MicroBatch"]
-    ) -> list[GradientBatch]:
-        """Returns the part of each micro-batch that belongs to the stack with this index."""
-        batches = []
-        for ids, grads in micro_batches:
-            batches += gradient_batches(self._engines[index].stack, index, ids, grads)
-        return batches
-
-    def _table(self, name: str) -> Table:
-        if name not in self._tables:
-            raise ValueError(f"There is no table {name!r}. {suggest(name, self._tables)}")
-        return self._tables[name]
-
-    def _check_fits(self) -> None:
-        """Refuses tables whose state alone is too large for their devices."""
-        planner.check_fits(self._features, None, self._mesh)
-
-    def _check_state(self, state: object) -> None:
-        if not isinstance(state, State):
-            raise TypeError(f"state must come from Embedding.init, got {type(state).__name__}.")
-        if state.layout != self._state_layout:
-            raise ValueError(
-                "This state belongs to an Embedding with other tables or devices. Move it with "
-                "init(key, weights=, slots=, step=)."
-            )
-
-    def _check_ids(self, ids: object) -> Ids:
-        if not isinstance(ids, Ids):
-            raise TypeError(f"ids must come from Embedding.prepare, got {type(ids).__name__}.")
-        if ids.layout != self._ids_layout:
-            raise ValueError(
-                "These ids were prepared by an Embedding with other features or tables."
-            )
-        return ids
-
-
-class _MicroBatch(NamedTuple):
-    ids: Ids
-    #: By feature name.
-    grads: dict[str, ArrayLike | None]
-
-
-def _make_engines(
-    tables: Iterable[Table],
-    backends: tuple[table_kernels.TableKernels, ...],
-    mesh: TableMesh | None,
-) -> list[Engine | KeyedEngine]:
-    """Stacks the tables, and returns an engine for each stack."""
-    if mesh is None or mesh.num_devices == 1:
-        platform = None if mesh is None else mesh.mesh.devices.flat[0].platform
-        return [
-            KeyedEngine(stack, platform=platform) if stack.is_keyed else LocalEngine(stack)
-            for stack in stack_tables(tables, backends)
-        ]
-    engines: list[Engine | KeyedEngine] = [
-        ShardedKeyedEngine(stack, mesh) if stack.is_keyed else ShardedEngine(stack, mesh)
-        for stack in stack_tables(tables, backends, mesh.strategies)
-    ]
-    connect(mesh.mesh)
-    return engines
-
-
-def _default_device_in(mesh: TableMesh | None) -> contextlib.AbstractContextManager[object]:
-    """Returns a context in which new arrays go to the first local device of a mesh, if given."""
-    if mesh is None:
-        return contextlib.nullcontext()
-    return jax.default_device(mesh.mesh.local_devices[0])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _warn_if_meant_for_a_mesh(tables: Iterable[Table]) -> None:
-    split = [table for table in tables if table.sharding in ("rows", "columns")]
-    if split and jax.device_count() > 1:
-        warnings.warn(
-            f"The table {split[0].name!r} has sharding={split[0].sharding!r}, but the Embedding "
-            f"has no mesh, so it uses one of the {jax.device_count()} devices. To use all, pass "
-            'jax.sharding.Mesh(jax.devices(), "model").',
-            stacklevel=3,
-        )
+        return _reading.key_counts(self._stacks, state, table)

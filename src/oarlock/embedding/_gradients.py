@@ -12,8 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from oarlock._base.types import PyTree
+from oarlock.embedding import kernels
 from oarlock.embedding._stack import Stack
-from oarlock.embedding.kernels import Entries, Segment
+from oarlock.embedding.kernels import Context, Entries, Segment, StackConfig, Storage
 from oarlock.embedding.prepare import FeatureShape, Ids
 
 
@@ -26,6 +27,20 @@ class GradientBatch(NamedTuple):
     packed: PyTree
     #: For each segment, float32 in the shape of its vectors.
     grads: list[Array]
+
+
+def split_static(
+    batches: Sequence[GradientBatch],
+) -> tuple[tuple[tuple[Segment, ...], ...], list[tuple[PyTree, list[Array]]]]:
+    """Separates the batches' segments, which are static under `jit`, from their arrays."""
+    segments = tuple(batch.segments for batch in batches)
+    return segments, [(batch.packed, batch.grads) for batch in batches]
+
+
+def one_row_per_bag(rows: Array, grads: Array, stack_rows: int) -> GradientBatch:
+    """Presents rows of a stack, in any shape, and a gradient for each as a batch."""
+    segments = (Segment(0, rows.size, 0, stack_rows),)
+    return GradientBatch(segments, Entries(rows.ravel()), [grads.reshape(rows.size, -1)])
 
 
 def segments_of(stack: Stack, features: Sequence[FeatureShape]) -> tuple[Segment, ...]:
@@ -118,6 +133,12 @@ def concatenate(batches: Sequence[GradientBatch]) -> GradientBatch:
         scales=jnp.concatenate(scales),
     )
     return GradientBatch(tuple(segments), joined, grads)
+
+
+def step_idle_rows(config: StackConfig, storage: Storage, context: Context) -> Storage:
+    """Takes a step without any gradient, for an optimizer that updates rows outside the batch."""
+    segments, entries, grads = concatenate([])
+    return kernels.update(config, segments, storage, context, entries, grads)
 
 
 def _checked(name: str, grad: ArrayLike, shape: tuple[int, ...]) -> Array:

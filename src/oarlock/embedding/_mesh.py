@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from oarlock._base.checks import check_choice
 from oarlock._base.types import PyTree
+from oarlock.optim.tables import expand_like
 from oarlock.runtime.placing import by_task
 
 _Result = TypeVar("_Result")
@@ -92,6 +93,11 @@ class TableMesh:
         for axis in copy_axes:
             value = jnp.where(jax.lax.axis_index(axis) == 0, value, 0)
         return jax.lax.psum(value, self.all_axes)
+
+    def from_owners(self, rows: jax.Array, is_own: jax.Array) -> jax.Array:
+        """Inside `shard_map`, gives all shards each row as the one shard that owns it has it."""
+        own = jnp.where(expand_like(is_own, rows), rows.astype(jnp.float32), 0)
+        return jax.lax.psum(own, self.axis).astype(rows.dtype)
 
     def on_each_device(
         self,

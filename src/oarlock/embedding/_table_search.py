@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from numpy.typing import DTypeLike
 
-from oarlock._base.keys import FINGERPRINT, KINDS
+from oarlock._base.keys import KEY_TYPES, KINDS
 from oarlock._base.types import HostArray, PyTree
 from oarlock.embedding import kernels
 from oarlock.embedding._engine import Engine
@@ -21,15 +21,13 @@ from oarlock.embedding.kernels import StackConfig, Storage, row_access
 from oarlock.embedding.kernels.keys import BUCKET_SLOTS, KeyMap
 from oarlock.embedding.keyed import KeyedEngine
 
-_KEY_TYPES: dict[str, DTypeLike] = {"signed": np.int64, "unsigned": np.uint64, "text": FINGERPRINT}
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class FoundKeys:
-    """The keys that a search has found. JAX has no 64-bit integers by default, so this holds them.
+    """The keys that a search has found, as a pytree, since JAX has no 64-bit integers by default.
 
-    `np.asarray` of it has the type that `Embedding.keys` gives.
+    `np.asarray` turns it into an array of the type that `Embedding.keys` gives.
 
     Attributes:
         words: uint32 [..., k, 3]: each key's low and high half, and its position in `KINDS`.
@@ -51,7 +49,7 @@ class FoundKeys:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         words = np.asarray(self.words)
         kind = KINDS[words[..., 2].max(initial=0)]
-        keys = np.ascontiguousarray(words[..., :2]).view(_KEY_TYPES[kind])[..., 0]
+        keys = np.ascontiguousarray(words[..., :2]).view(KEY_TYPES[kind])[..., 0]
         return keys if dtype is None else keys.astype(dtype)
 
     def tolist(self) -> PyTree:
@@ -134,11 +132,10 @@ def _among_keys(
     queries: Array,
 ) -> tuple[Array, Array]:
     place = engine.layout.place_of(table.name)
-    count = place.shared_row - place.first_row
     storage, key_map = arrays
     tags, keys, _ = key_map.resident
     first_slot = place.first_bucket * BUCKET_SLOTS
-    rows = _rows_of(engine.stack.config, storage, clock, place.first_row, count)
+    rows = _rows_of(engine.stack.config, storage, clock, place.first_row, place.slots_here)
     rows = rows._replace(is_used=lambda slots: row_access.gather(tags, first_slot + slots) != 0)
     scores, slots = search(rows, queries, k)
     return scores, row_access.gather(keys, first_slot + slots)

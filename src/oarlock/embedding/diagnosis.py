@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from oarlock.embedding._embedding import Embedding
+from oarlock.embedding._reading import tally
 from oarlock.embedding._state import State
 from oarlock.embedding.prepare import Ids
 from oarlock.runtime.placing import to_host
@@ -39,9 +40,9 @@ def rows_not_finite(
     """
     batches = list(ids) if isinstance(ids, Sequence) else [ids]
     for batch in batches:
-        embedding._check_ids(batch)
+        embedding._stacks.checked_ids(batch)
     found: list[BadRow] = []
-    for index, engine in enumerate(embedding._engines):
+    for index, engine in enumerate(embedding._stacks.engines):
         packed = [batch.of_stack(index) for batch in batches if batch.features[index]]
         if not packed:
             continue
@@ -50,7 +51,7 @@ def rows_not_finite(
             read = np.unique(np.concatenate([engine.ids_read(part, table) for part in packed]))
             given = read
             if table.keys is not None:
-                given = embedding._tally(state, table.name).typed(read.astype(np.uint64))
+                given = tally(embedding._stacks, state, table.name).typed(read.astype(np.uint64))
                 read = given if given.dtype.kind == "i" else read
             weights = np.asarray(embedding.weights(state, table.name, given))
             is_bad = ~np.isfinite(weights).all(axis=1)

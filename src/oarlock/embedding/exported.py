@@ -16,6 +16,7 @@ from oarlock._base.bags import Bags, starts_of
 from oarlock._base.keys import KINDS, Kind, check_same_kind
 from oarlock._base.types import HostArray, JsonObject
 from oarlock.embedding._embedding import Embedding
+from oarlock.embedding._reading import tally
 from oarlock.embedding._specs import Feature
 from oarlock.embedding._stack import quantization_levels
 from oarlock.embedding._state import State
@@ -34,7 +35,7 @@ def describe(embedding: Embedding, state: State, feature: Feature) -> JsonObject
     quantization = table.quantization
     return {
         "table": table.name,
-        "kind": None if table.keys is None else embedding._tally(state, table.name).kind,
+        "kind": None if table.keys is None else tally(embedding._stacks, state, table.name).kind,
         "quantization": None if quantization is None else vars(quantization),
         "combiner": feature.combiner,
         "max_sequence_length": int(feature.max_sequence_length),
@@ -61,10 +62,10 @@ def rows_of(
         keys = np.sort(embedding.keys(state, table).view(np.uint64))
         # The first number that is no key reads the shared row.
         unknown = np.count_nonzero(keys == np.arange(len(keys), dtype=np.uint64))
-        ids = embedding._tally(state, table).typed(np.append(keys, np.uint64(unknown)))
-    index = embedding._stack_index(table)
+        ids = tally(embedding._stacks, state, table).typed(np.append(keys, np.uint64(unknown)))
+    index = embedding._stacks.index_of(table)
     clock = state.clocks[index]
-    slots = embedding._engines[index].stack.slots.values()
+    slots = embedding._stacks.engines[index].stack.slots.values()
     if clock is None or not is_version or (int8 and not all(slot.per_row for slot in slots)):
         rows = Rows(np.asarray(embedding.weights(state, table, ids)), keys=keys)
     else:
@@ -83,7 +84,9 @@ def arrays_to_search(embedding: Embedding, state: State, table: str) -> dict[str
         return arrays
     return arrays | {
         "keys": embedding.keys(state, table).view(np.uint32).reshape(-1, 2),
-        "kind": np.array(KINDS.index(embedding._tally(state, table).kind or KINDS[0]), np.uint32),
+        "kind": np.array(
+            KINDS.index(tally(embedding._stacks, state, table).kind or KINDS[0]), np.uint32
+        ),
     }
 
 

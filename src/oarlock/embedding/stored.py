@@ -17,6 +17,7 @@ from oarlock.embedding._building_keyed import stored_table
 from oarlock.embedding._describing import describe_storage, platform_of
 from oarlock.embedding._describing import stored_name as stored_name
 from oarlock.embedding._embedding import Embedding
+from oarlock.embedding._reading import tally
 from oarlock.embedding._row_io import rows_per_block
 from oarlock.embedding._stack import Stack
 from oarlock.embedding._state import State
@@ -54,16 +55,16 @@ def describe(
             has no room for what a save copies.
     """
     # A state that is restored never passes through `init`, which would check this.
-    embedding._check_fits()
-    storages = [describe_storage(engine, replicated) for engine in embedding._engines]
+    embedding._stacks.check_fits()
+    storages = [describe_storage(engine, replicated) for engine in embedding._stacks.engines]
     if saved_dense_bytes is not None:
         _check_room_to_save(jax.tree.leaves(storages), saved_dense_bytes, platform_of(replicated))
-    clocks = [_describe_clock(engine.stack, replicated) for engine in embedding._engines]
+    clocks = [_describe_clock(engine.stack, replicated) for engine in embedding._stacks.engines]
     # A fence is always zero, so it is not stored.
     fences = [_describe_small([], (), np.int32, replicated) for _ in storages]
     step = _describe_small([STEP], (), np.int32, replicated)
     seed = _describe_small([_SEED], (), np.uint32, replicated)
-    return State(embedding._state_layout, storages, clocks, fences, step, seed)
+    return State(embedding._stacks.state_layout, storages, clocks, fences, step, seed)
 
 
 def decayed_weights(table: str, read: Callable[[str], HostArray | None]) -> HostArray:
@@ -126,7 +127,7 @@ def enlarged(
         ValueError: If a table has fewer rows now.
     """
     arrays: dict[str, HostArray] = {}
-    for engine in embedding._engines:
+    for engine in embedding._stacks.engines:
         for table in engine.stack.tables:
             saved_rows = saved_capacities.get(table.name, table.rows)
             if table.keys is None or saved_rows == table.rows:
@@ -146,7 +147,7 @@ def enlarged(
 def note_kinds(embedding: Embedding, state: State) -> None:
     """Has `prepare` refuse text for a table whose restored keys are integers, and the reverse."""
     for table in capacities(embedding):
-        embedding._tally(state, table)
+        tally(embedding._stacks, state, table)
 
 
 def _check_room_to_save(arrays: Sequence[Sharded], dense_bytes: int, platform: str) -> None:

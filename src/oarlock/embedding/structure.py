@@ -19,7 +19,7 @@ def by_feature(embedding: Embedding, tree: PyTree, what: str) -> dict[str, PyTre
         TypeError: If a container is not of the kind that the features have there.
         ValueError: If a dict has a key that is no feature.
     """
-    return embedding._feature_tree.flatten(what, tree)
+    return embedding._stacks.feature_tree.flatten(what, tree)
 
 
 def prepare_padded(embedding: Embedding, inputs: PyTree, is_real: HostArray) -> Ids:
@@ -27,24 +27,24 @@ def prepare_padded(embedding: Embedding, inputs: PyTree, is_real: HostArray) -> 
 
     `is_real` has a flag for each row, and the padding comes last.
     """
-    return embedding._preparer.prepare(embedding._given_ids(inputs), is_real)
+    return embedding._stacks.preparer.prepare(embedding._stacks.given_ids(inputs), is_real)
 
 
 def check_padded(
     embedding: Embedding, inputs: PyTree, is_real: HostArray
 ) -> tuple[list[FeatureIds], Json]:
     """The first half of `prepare_padded`. Returns the ids, and a message for all processes."""
-    checked = embedding._preparer.check(embedding._given_ids(inputs), is_real)
-    return checked, embedding._preparer.describe(checked)
+    checked = embedding._stacks.preparer.check(embedding._stacks.given_ids(inputs), is_real)
+    return checked, embedding._stacks.preparer.describe(checked)
 
 
 def prepare_checked(
     embedding: Embedding, checked: list[FeatureIds], messages: Sequence[Json]
 ) -> Ids:
     """The second half of `prepare_padded`, given every process's message. It sends none."""
-    return embedding._preparer.pack(checked, messages)
+    return embedding._stacks.preparer.pack(checked, messages)
 
 
 def like_features(embedding: Embedding, values: Mapping[str, PyTree]) -> PyTree:
     """Puts values that are given by feature name into the structure of the features."""
-    return embedding._feature_tree.unflatten(values)
+    return embedding._stacks.feature_tree.unflatten(values)

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypedDict
 
 from oarlock.runtime.heartbeat import Status
 from oarlock.runtime.layout import Joining, Layout
+from oarlock.runtime.signals import STOP_SIGNALS, handling_stop_signals
 
 __all__ = ["Layout", "WorkerSettings", "supervise"]
 
@@ -26,7 +27,6 @@ _WORKER_MODULE = "oarlock.cli._worker"
 #: How long an error that may be a peer's doing waits for the real cause to show.
 _GRACE_S = 5
 _POLL_S = 0.05
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class WorkerSettings(TypedDict):
@@ -171,7 +171,7 @@ def _death(worker: _Worker, code: int, signals: list[int]) -> _Outcome:
     """`code` is the worker's exit status, or minus the signal that ended it."""
     if signals:
         return _Outcome(128 + signals[0])
-    if -code in _STOP_SIGNALS:
+    if -code in STOP_SIGNALS:
         return _Outcome(128 - code)
     if code > 0:
         return _Outcome(code, f"{worker.name} exited with status {code}{worker.after_step()}.\n")
@@ -216,9 +216,5 @@ def _forwarded_signals(workers: list[_Worker]) -> Iterator[list[int]]:
         for worker in workers:
             worker.process.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in _STOP_SIGNALS}
-    try:
+    with handling_stop_signals(forward):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -27,7 +27,6 @@ from oarlock.embedding.kernels.base import (
     Storage,
     TableKernels,
 )
-from oarlock.embedding.kernels.cpu import library
 from oarlock.embedding.kernels.keys import Admissions, KeyMap, Slots
 
 _Form = TypeVar("_Form", bound=Callable[..., object])
@@ -159,7 +158,7 @@ def write_rows(
 def _on_cpu(backends: Iterable[TableKernels], form: _Form) -> dict[str, _Form]:
     """The native forms of a kernel that only the C++ back end has."""
     is_wanted = any(isinstance(backend, cpu.CpuKernels) for backend in backends)
-    return {"cpu": form} if is_wanted and library.load().has_keys else {}
+    return {"cpu": form} if is_wanted else {}
 
 
 def _first_for_each_platform(backends: Iterable[TableKernels]) -> dict[str, TableKernels]:

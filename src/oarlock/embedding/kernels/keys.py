@@ -84,6 +84,11 @@ class TableBuckets(NamedTuple):
     #: Tells its keys from equal ones of other tables, when their first weights are drawn.
     salt: int
 
+    @property
+    def slots_here(self) -> int:
+        """How many of the table's slots each device has, in whole buckets."""
+        return self.shared_row - self.first_row
+
 
 class Admissions(NamedTuple):
     """The result of `admit_keys`."""

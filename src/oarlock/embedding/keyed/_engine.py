@@ -16,7 +16,7 @@ from oarlock._base.types import PyTree
 from oarlock._compat import first_device
 from oarlock.embedding import _row_io, kernels
 from oarlock.embedding._engine import ShardLayout
-from oarlock.embedding._gradients import GradientBatch, concatenate
+from oarlock.embedding._gradients import GradientBatch, concatenate, split_static, step_idle_rows
 from oarlock.embedding._initializers import Initializer
 from oarlock.embedding._specs import Table
 from oarlock.embedding._stack import Stack
@@ -43,6 +43,8 @@ _Result = TypeVar("_Result")
 _NEW_BLOCK_ELEMENTS = 2**16
 #: An accelerator pays for each turn of a loop, and hardly for a block's size.
 _ACCELERATOR_BLOCK_ELEMENTS = 2**20
+#: The arrays of a `GradientBatch`, which are traced while its segments are static.
+BatchArrays = tuple[KeyedEntries, list[Array]]
 
 
 class KeyedStorage(NamedTuple):
@@ -102,16 +104,13 @@ class KeyedEngine:
         self, storage: KeyedStorage, context: Context, batches: Sequence[GradientBatch], seed: Array
     ) -> KeyedStorage:
         """Admits keys, and takes one optimizer step. `seed` is for the values of new rows."""
-        segments = tuple(batch.segments for batch in batches)
-        arrays = [(batch.packed, batch.grads) for batch in batches]
         if not batches:
             return self._update_idle(storage, context)
+        segments, arrays = split_static(batches)
         return self._update(segments, storage, context, arrays, seed)
 
     def squared_gradient_norm(self, batches: Sequence[GradientBatch]) -> Array:
-        segments = tuple(batch.segments for batch in batches)
-        arrays = [(batch.packed, batch.grads) for batch in batches]
-        return self._squared_gradient_norm(segments, arrays)
+        return self._squared_gradient_norm(*split_static(batches))
 
     @functools.partial(jax.jit, static_argnums=0)
     def empty(self) -> KeyedStorage:
@@ -145,7 +144,7 @@ class KeyedEngine:
 
     @property
     def platform(self) -> str:
-        """That of the devices which hold the stack."""
+        """The platform of the devices that hold the stack."""
         return self._platform or first_device().platform
 
     def tally(self, storage: KeyedStorage, table: Table) -> _tally.Tally:
@@ -156,9 +155,7 @@ class KeyedEngine:
     def keys(self, storage: KeyedStorage, table: Table) -> NDArray[np.uint64]:
         """Copies the keys that have a row to the host, in the order of their rows."""
         place = self.layout.place_of(table.name)
-        tags, keys = map(
-            to_host, self._slots_of(place.shared_row - place.first_row, storage, place)
-        )
+        tags, keys = map(to_host, self._slots_of(place.slots_here, storage, place))
         return keys[tags != 0].view(np.uint64).ravel()
 
     def ids_read(self, packed: KeyedEntries, table: Table) -> NDArray[np.uint64]:
@@ -203,7 +200,7 @@ class KeyedEngine:
         segments: tuple[tuple[Segment, ...], ...],
         storage: KeyedStorage,
         context: Context,
-        batches: list[tuple[KeyedEntries, list[Array]]],
+        batches: list[BatchArrays],
         seed: Array,
     ) -> KeyedStorage:
         batch, keys = self._joined(segments, batches)
@@ -217,9 +214,11 @@ class KeyedEngine:
             return GradientBatch(segments, batch.packed._replace(rows=rows), batch.grads)
 
         parts = [to_rows(admissions.rows, own=True), to_rows(found, own=False)]
-        # Each call would take the rows of the other for idle.
-        for part in [concatenate(parts)] if self.stack.config.updates_idle_rows else parts:
-            config = self.stack.config
+        config = self.stack.config
+        if config.updates_idle_rows:
+            # In two calls, each would take the rows of the other for idle.
+            parts = [concatenate(parts)]
+        for part in parts:
             rows = kernels.update(config, part.segments, rows, context, part.packed, part.grads)
         kinds = sum(packed.kinds for packed, _ in batches)
         tallies = _tally.added(storage.tallies, jnp.hstack([admissions.events, kinds]))
@@ -227,10 +226,7 @@ class KeyedEngine:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _update_idle(self, storage: KeyedStorage, context: Context) -> KeyedStorage:
-        def update(rows: Storage, context: Context) -> Storage:
-            no_entries = Entries(jnp.zeros(0, jnp.int32))
-            return kernels.update(self.stack.config, (), rows, context, no_entries, [])
-
+        update = functools.partial(step_idle_rows, self.stack.config)
         rows = self._on_shards(update, (self.spec, P()), self.spec, storage.rows, context)
         return storage._replace(rows=rows)
 
@@ -238,7 +234,7 @@ class KeyedEngine:
     def _squared_gradient_norm(
         self,
         segments: tuple[tuple[Segment, ...], ...],
-        batches: list[tuple[KeyedEntries, list[Array]]],
+        batches: list[BatchArrays],
     ) -> Array:
         batch, keys = self._joined(segments, batches)
         return squared_norm_by_key(batch, keys)
@@ -306,9 +302,9 @@ class KeyedEngine:
     def _joined(
         self,
         segments: Sequence[Sequence[Segment]],
-        batches: Sequence[tuple[KeyedEntries, list[Array]]],
+        batches: Sequence[BatchArrays],
     ) -> tuple[GradientBatch, Array]:
-        """Joins micro-batches into one without rows, and gives its keys."""
+        """Joins micro-batches into one, whose rows the caller must replace, and gives its keys."""
         parts = []
         keys = []
         for part, (packed, grads) in zip(segments, batches, strict=True):
@@ -325,7 +321,8 @@ class KeyedEngine:
         for segment in segments:
             place = self.layout.place_of(names[segment.first_row])
             first = place.first_row if own else place.shared_row
-            result.append(segment._replace(first_row=first, rows=place.shared_row + shared - first))
+            end = place.shared_row + 1 if shared else place.shared_row
+            result.append(segment._replace(first_row=first, rows=end - first))
         return tuple(result)
 
     # The methods below are those that a mesh has to do in another way.
@@ -341,6 +338,7 @@ class KeyedEngine:
         out_specs: P | tuple[P, ...],
         *args: PyTree,
     ) -> _Result:
+        """Runs `function` on each device's part of `args`."""
         return function(*args)
 
     def _from_owners(self, values: Array, is_own: Array) -> Array:
@@ -369,14 +367,10 @@ def keys_with_gradient(segments: Sequence[Segment], packed: KeyedEntries) -> Arr
     )
 
 
-def over_distinct(segments: Sequence[Segment], size: int) -> tuple[Segment, ...]:
-    """Has each segment read a table with a row for each of a batch's `size` distinct keys."""
-    return tuple(segment._replace(first_row=0, rows=size) for segment in segments)
-
-
 def squared_norm_by_key(batch: GradientBatch, keys: Array) -> Array:
     """The sum of the squares of a batch's gradient, if every key had a row of its own."""
     *_, positions = kernels.distinct_keys(keys, jnp.zeros(len(keys), jnp.int32))
-    segments = over_distinct(batch.segments, len(keys))
+    # Each segment reads a table that has a row for each distinct key.
+    segments = [segment._replace(first_row=0, rows=len(keys)) for segment in batch.segments]
     entries = batch.packed._replace(rows=positions)
     return kernels.squared_gradient_norm(segments, entries, batch.grads, len(keys))

@@ -83,5 +83,5 @@ class KeyedLayout:
     def buckets_in(self, table: str, shard: int) -> range:
         """Those of a table's buckets that a shard holds."""
         place = self.place_of(table, shard)
-        held = (place.shared_row - place.first_row) // BUCKET_SLOTS
+        held = place.slots_here // BUCKET_SLOTS
         return range(place.buckets)[place.skipped_buckets : place.skipped_buckets + held]

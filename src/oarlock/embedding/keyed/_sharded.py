@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from oarlock._base.types import PyTree
 from oarlock.embedding import kernels
-from oarlock.embedding._gradients import GradientBatch
+from oarlock.embedding._gradients import one_row_per_bag
 from oarlock.embedding._layout import exchange_capacity
 from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._stack import Stack
@@ -33,6 +33,7 @@ from oarlock.embedding.kernels.keys import (
 )
 from oarlock.embedding.keyed import _tally
 from oarlock.embedding.keyed._engine import (
+    BatchArrays,
     KeyedEngine,
     KeyedStorage,
     keys_with_gradient,
@@ -47,11 +48,8 @@ from oarlock.embedding.sharded import (
     split_by_device,
     without_device_axis,
 )
-from oarlock.optim.tables import expand_like
 
 _Result = TypeVar("_Result")
-#: The arrays of a `GradientBatch`, which are traced while its segments are static.
-_BatchArrays = tuple[KeyedEntries, list[Array]]
 
 
 class ShardedKeyedEngine(KeyedEngine):
@@ -113,7 +111,7 @@ class ShardedKeyedEngine(KeyedEngine):
         segments: tuple[tuple[Segment, ...], ...],
         storage: KeyedStorage,
         context: Context,
-        batches: list[_BatchArrays],
+        batches: list[BatchArrays],
         seed: Array,
     ) -> KeyedStorage:
         def on_device(
@@ -121,7 +119,7 @@ class ShardedKeyedEngine(KeyedEngine):
             key_map: KeyMap,
             tallies: Array,
             context: Context,
-            batches: list[_BatchArrays],
+            batches: list[BatchArrays],
             seed: Array,
         ) -> tuple[Storage, KeyMap, Array]:
             kinds = sum(packed.kinds[0] for packed, _ in batches)
@@ -129,7 +127,8 @@ class ShardedKeyedEngine(KeyedEngine):
             storage = KeyedStorage(rows, key_map, _tally.added(tallies, kinds))
             parts = self._sum_on_device(segments, batches, context)
             receive = functools.partial(self._receive, context, seed)
-            return (*self._exchange.deliver(parts, receive, storage),)
+            storage = self._exchange.deliver(parts, receive, storage)
+            return storage.rows, storage.key_map, storage.tallies
 
         specs = (self.spec, self.spec, P())
         in_specs = (*specs, P(), self._mesh.batch_sharding.spec, P())
@@ -169,16 +168,14 @@ class ShardedKeyedEngine(KeyedEngine):
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def _squared_gradient_norm(
-        self, segments: tuple[tuple[Segment, ...], ...], batches: list[_BatchArrays]
+        self, segments: tuple[tuple[Segment, ...], ...], batches: list[BatchArrays]
     ) -> Array:
         def add_squares(total: Array, keys: Array, grads: Array) -> Array:
             keys = keys.reshape(-1, 4)
-            grads = grads.reshape(len(keys), -1)
-            segment = Segment(0, len(keys), 0, len(keys))
-            batch = GradientBatch((segment,), Entries(keys[:, TABLE]), [grads])
+            batch = one_row_per_bag(keys[:, TABLE], grads, len(keys))
             return total + squared_norm_by_key(batch, keys)
 
-        def on_device(batches: list[_BatchArrays]) -> Array:
+        def on_device(batches: list[BatchArrays]) -> Array:
             parts = self._sum_on_device(segments, batches, kernels.context_without_table())
             total = self._exchange.deliver(parts, add_squares, jnp.zeros((), jnp.float32))
             return self._mesh.sum_once(total, self._mesh.copy_axes)
@@ -188,7 +185,7 @@ class ShardedKeyedEngine(KeyedEngine):
     def _sum_on_device(
         self,
         segments: Sequence[Sequence[Segment]],
-        batches: Sequence[_BatchArrays],
+        batches: Sequence[BatchArrays],
         context: Context,
     ) -> list[RowGradients]:
         """Sums this device's gradients of each micro-batch into one for each distinct key."""
@@ -215,7 +212,7 @@ class ShardedKeyedEngine(KeyedEngine):
         place = TableBuckets._make(jnp.asarray(layout.directories[0])[tables].T)
         words = lax.bitcast_convert_type(keys[:, :TABLE], jnp.uint32)
         buckets = hash_keys(words[:, LOW], words[:, HIGH]) % jnp.uint32(place.buckets)
-        held = (place.shared_row - place.first_row) // BUCKET_SLOTS
+        held = place.slots_here // BUCKET_SLOTS
         ranges, within = jnp.divmod(buckets.astype(jnp.int32), held)
         shards = (ranges + tables) % layout.num_shards
         groups = shards * layout.buckets + place.first_bucket + within
@@ -242,5 +239,4 @@ class ShardedKeyedEngine(KeyedEngine):
         return self._mesh.on_each_device(function, in_specs, out_specs, *args)
 
     def _from_owners(self, values: Array, is_own: Array) -> Array:
-        own = jnp.where(expand_like(is_own, values), values.astype(jnp.float32), 0)
-        return lax.psum(own, self._mesh.axis).astype(values.dtype)
+        return self._mesh.from_owners(values, is_own)

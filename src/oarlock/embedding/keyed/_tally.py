@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from oarlock._base.keys import FINGERPRINT, KINDS, Kind, mixed_kinds
+from oarlock._base.keys import KEY_TYPES, KINDS, Kind, mixed_kinds
 from oarlock._base.types import HostArray
 from oarlock.embedding.kernels.keys import EVENTS
 
@@ -54,6 +54,4 @@ class Tally(NamedTuple):
 
     def typed(self, bits: NDArray[np.uint64]) -> HostArray:
         """Keys in the type that the table was given them in, with integers widened to 64 bits."""
-        if self.kind == "text":
-            return bits.view(FINGERPRINT)
-        return bits if self.kind == "unsigned" else bits.view(np.int64)
+        return bits.view(KEY_TYPES[self.kind or "signed"])

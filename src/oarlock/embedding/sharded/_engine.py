@@ -20,7 +20,12 @@ from numpy.typing import NDArray
 from oarlock._base.types import HostArray, PyTree
 from oarlock.embedding import kernels
 from oarlock.embedding._engine import ShardLayout, TablePart
-from oarlock.embedding._gradients import GradientBatch
+from oarlock.embedding._gradients import (
+    GradientBatch,
+    one_row_per_bag,
+    split_static,
+    step_idle_rows,
+)
 from oarlock.embedding._layout import exchange_capacity
 from oarlock.embedding._mesh import TableMesh
 from oarlock.embedding._specs import Table
@@ -94,14 +99,11 @@ class ShardedEngine:
     def update(
         self, storage: Storage, context: Context, batches: Sequence[GradientBatch]
     ) -> Storage:
-        segments = tuple(batch.segments for batch in batches)
-        arrays = [(batch.packed, batch.grads) for batch in batches]
+        segments, arrays = split_static(batches)
         return self._update(segments, storage, context, arrays)
 
     def squared_gradient_norm(self, batches: Sequence[GradientBatch]) -> Array:
-        segments = tuple(batch.segments for batch in batches)
-        arrays = [(batch.packed, batch.grads) for batch in batches]
-        return self._squared_gradient_norm(segments, arrays)
+        return self._squared_gradient_norm(*split_static(batches))
 
     def ids_read(self, packed: RoutedEntries, table: Table) -> NDArray[np.integer]:
         return _routing.ids_read(packed, self._placement, table)
@@ -168,11 +170,10 @@ class ShardedEngine:
                 context = context._replace(seed=context.seed + shard * GOLDEN_RATIO)
             if not batches:
                 # There is nothing to exchange, but the optimizer updates idle rows.
-                no_entries = Entries(jnp.zeros(0, jnp.int32))
-                return kernels.update(self.stack.config, (), storage, context, no_entries, [])
+                return step_idle_rows(self.stack.config, storage, context)
 
             def apply(storage: Storage, rows: Array, grads: Array) -> Storage:
-                segments, entries, flat_grads = self._shard_batch(rows, grads)
+                segments, entries, flat_grads = one_row_per_bag(rows, grads, self._placement.rows)
                 config = self._shard_config
                 return kernels.update(config, segments, storage, context, entries, flat_grads)
 
@@ -190,7 +191,7 @@ class ShardedEngine:
         mesh = self._mesh
 
         def add_squares(total: Array, rows: Array, grads: Array) -> Array:
-            batch = self._shard_batch(rows, grads)
+            batch = one_row_per_bag(rows, grads, self._placement.rows)
             return total + kernels.squared_gradient_norm(*batch, self._placement.rows)
 
         def on_device(batches: list[_BatchArrays]) -> Array:
@@ -247,12 +248,6 @@ class ShardedEngine:
         entries = Entries(rows.ravel())
         (vectors,), fence = kernels.lookup(self._shard_config, segments, storage, context, entries)
         return vectors.reshape(*rows.shape, -1), fence
-
-    def _shard_batch(self, rows: Array, grads: Array) -> GradientBatch:
-        """Presents the gradients that a shard has received as a batch with one row in each bag."""
-        segments = (Segment(0, rows.size, 0, self._placement.rows),)
-        grads = grads.reshape(rows.size, -1)
-        return GradientBatch(segments, Entries(rows.ravel()), [grads])
 
 
 def _shard_config(stack: Stack, placement: Placement) -> StackConfig:

@@ -17,7 +17,6 @@ from oarlock.embedding._stack import Stack
 from oarlock.embedding.kernels import Storage, row_access
 from oarlock.embedding.kernels.row_access import StoredArray
 from oarlock.embedding.sharded._placement import Placement, TableLocation
-from oarlock.optim.tables import expand_like
 from oarlock.runtime.placing import from_local
 
 
@@ -170,8 +169,7 @@ class ShardIO:
         """Joins what each shard has read into whole rows, which every device gets."""
         axis = self._mesh.axis
         if self._placement.strategy == "rows":
-            local = jnp.where(expand_like(is_local, values), values.astype(jnp.float32), 0)
-            return lax.psum(local, axis).astype(values.dtype)
+            return self._mesh.from_owners(values, is_local)
         if self._placement.strategy == "columns" and values.ndim == 2:
             return lax.all_gather(values, axis, axis=1, tiled=True)[:, : self._stack.dim]
         return values

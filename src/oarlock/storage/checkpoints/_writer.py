@@ -158,17 +158,22 @@ class Writer:
             )
 
     def _place_not_finite(self, part: Part) -> str | None:
-        """The array's name if it has such a value, and for a table also the first such id."""
+        """The array's name if it has such a value, and for a table with ids also the first."""
         name, _, dtype = part.piece.array
         if not jnp.issubdtype(dtype, jnp.inexact) or name in self._may_be_infinite:
             return None
         is_finite = np.isfinite(part.values)
         if is_finite.all():
             return None
-        if not name.startswith("table/") or name.endswith("/clock"):
+        if not name.startswith("table/") or name.endswith("/clock") or self._has_keys(name):
             return repr(name)
         row = np.argwhere(~is_finite)[0, 0]
         return f"id {part.piece.where[0][row if part.rows is None else part.rows[row]]} of {name!r}"
+
+    def _has_keys(self, array: str) -> bool:
+        """Whether an array is of a table with keys, whose rows are not numbered by ids."""
+        tallies = (name for name in named_arrays(self._layout) if name.endswith("/tally"))
+        return any(array.startswith(name.removesuffix("tally")) for name in tallies)
 
     def _write(self, step: int, work: _Work, notes: JsonObject) -> None:
         write = functools.partial(

@@ -1,7 +1,7 @@
 """Lets a new version of a model take over the files of an earlier one, and add only changed rows.
 
 The files are hard links, or an object store's own copies. So each version's folder is complete, and
-can be copied, moved or deleted without a thought for the others.
+can be copied, moved or deleted independently of the others.
 """
 
 import os
@@ -27,10 +27,11 @@ from oarlock.storage.exports._files import (
 from oarlock.storage.exports._reading import Export
 from oarlock.storage.exports._rows import ROW_PARTS, Rows
 
-#: An export is written whole if its tables are smaller than this, if it would take over more files
-#: than this, or if its folder would be more than so many times as large as a whole one's.
+#: An export is written whole if its tables are smaller than this.
 _SMALL_BYTES = 2**20
+#: It is also written whole if it would take over more files than this.
 _MOST_EARLIER_FILES = 19
+#: It is also written whole if its folder would be over this many times the size of a whole one.
 _MOST_GROWTH = 1.5
 
 
@@ -62,9 +63,9 @@ def increment(
         tables: By name, in memory.
         dense_bytes: The size of the other arrays, which every version has whole.
     """
-    whole = Increment(
-        {k: v for name, rows in tables.items() for k, v in _whole(name, rows).items()}, []
-    )
+    whole = Increment({}, [])
+    for name, rows in tables.items():
+        whole.arrays.update(_whole(name, rows))
     if _size(whole.arrays) < _SMALL_BYTES:
         return whole
     base = _version_before(location) if base is None else base

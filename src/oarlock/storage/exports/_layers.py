@@ -127,6 +127,7 @@ def table_in(layers: Sequence[Layer], table: str) -> Rows:
     for patch in patches:
         changed = patch.copy(name(CHANGED + IDS))
         gone = changed if keys is None else np.concatenate([changed, patch.copy(name(REMOVED))])
+        # The extra flag is for what is not among `known`.
         stays = np.ones(len(known) + 1, bool)
         stays[positions_in(known, gone)] = False
         stays = stays[:-1]

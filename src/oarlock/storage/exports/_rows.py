@@ -39,11 +39,11 @@ class Rows(NamedTuple):
     Attributes:
         values: [rows, dim], as floats or as int8.
         scales: For int8, the factor of each row.
-        keys: For a table with keys, the bits of each row's, in rising order. The shared row then
-            comes after those.
-        clock: If l2 decay is still pending, the argument of `decayed` of this name.
-        stamps: Likewise.
-        accumulator: Likewise.
+        keys: For a table with keys, the 64 bits of each row's key, in rising order. `values` then
+            has one more row, which is the shared one.
+        clock: If l2 decay is still pending, the sum of `l2 * learning_rate` over all steps.
+        stamps: With `clock`, the value of the clock up to which each row has decayed.
+        accumulator: With `clock`, Adagrad's accumulator, on which the rate of the decay depends.
     """
 
     values: RowArray

@@ -133,8 +133,15 @@ def _is_written_by_an_export(name: str) -> bool:
 
 def _check_finite(table: str, rows: Rows) -> None:
     bad_id = rows.first_id_not_finite()
-    if bad_id is not None:
-        raise ValueError(
-            f"Id {bad_id} of the table {table!r} has a weight that is not finite, so the model is "
-            "not exported. Restore an earlier checkpoint."
-        )
+    if bad_id is None:
+        return
+    if rows.keys is None:
+        row = f"Id {bad_id}"
+    elif bad_id < len(rows.keys):
+        row = f"The key with the bits {rows.keys[bad_id]:#x}"
+    else:
+        row = "The shared row"
+    raise ValueError(
+        f"{row} of the table {table!r} has a weight that is not finite, so the model is not "
+        "exported. Restore an earlier checkpoint."
+    )

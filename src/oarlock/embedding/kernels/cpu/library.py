@@ -18,8 +18,10 @@ _HANDLERS = (
     "oarlock_fill",
     "oarlock_dots",
     "oarlock_dots_gradient",
+    "oarlock_find_keys",
+    "oarlock_admit_keys",
+    "oarlock_write_rows",
 )
-_KEY_HANDLERS = ("oarlock_find_keys", "oarlock_admit_keys", "oarlock_write_rows")
 #: By the number of floats in a vector register.
 _INSTRUCTION_SETS = {4: "128-bit vectors", 8: "AVX2", 16: "AVX-512"}
 
@@ -36,8 +38,6 @@ class Library:
     #: without the GIL.
     pack: Callable[..., bool] | None = None
     route: Callable[..., bool] | None = None
-    #: Whether it has the kernels of keyed tables, which an editable install's old build may lack.
-    has_keys: bool = False
 
     @property
     def is_loaded(self) -> bool:
@@ -57,8 +57,7 @@ def load() -> Library:
         library = open_library(PATH, "C++")
     except UnusableError as error:
         return Library(0, str(error))
-    has_keys = all(hasattr(library, name) for name in _KEY_HANDLERS)
-    for name in (*_HANDLERS, *_KEY_HANDLERS) if has_keys else _HANDLERS:
+    for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     lanes = library.oarlock_lanes()
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
@@ -67,14 +66,11 @@ def load() -> Library:
         _INSTRUCTION_SETS[lanes],
         pack=_host_function(library, "oarlock_pack", pointer, integer, *[pointer] * 3, integer),
         route=_host_function(library, "oarlock_route", pointer, *[integer] * 4, *[pointer] * 3),
-        has_keys=has_keys,
     )
 
 
-def _host_function(library: ctypes.CDLL, name: str, *arguments: type) -> Callable[..., bool] | None:
-    # An editable install may have a build that is older than its Python code.
-    function = getattr(library, name, None)
-    if function is not None:
-        function.argtypes = arguments
-        function.restype = ctypes.c_bool
+def _host_function(library: ctypes.CDLL, name: str, *arguments: type) -> Callable[..., bool]:
+    function = library[name]
+    function.argtypes = arguments
+    function.restype = ctypes.c_bool
     return function

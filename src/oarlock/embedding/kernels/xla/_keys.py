@@ -243,7 +243,7 @@ def _located(directory: Array, batch: Array) -> _Keys:
     buckets = (hashes % jnp.uint32(table.buckets)).astype(jnp.int32)
     widths = table.capacity // table.buckets + (buckets < table.capacity % table.buckets)
     buckets -= table.skipped_buckets
-    is_here = (buckets >= 0) & (buckets < (table.shared_row - table.first_row) // BUCKET_SLOTS)
+    is_here = (buckets >= 0) & (buckets < table.slots_here // BUCKET_SLOTS)
     buckets = _where(is_here & (batch[:, TABLE] >= 0), table.first_bucket + buckets)
     return _Keys(batch, table, words, hashes, buckets, widths)
 
