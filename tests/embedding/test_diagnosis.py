@@ -7,7 +7,6 @@ import pytest
 
 import oarlock as ol
 from oarlock.embedding.diagnosis import rows_not_finite
-from tests import processes
 from tests.embedding.helpers import SHARDINGS
 
 
@@ -43,22 +42,15 @@ def test_only_the_bad_rows_that_a_batch_reads_are_named(mesh_of, sharding):
     assert rows_not_finite(embedding, state, stacked, limit=3) == both[:3]
 
 
-@pytest.mark.backends("cpu")
-def test_several_processes_find_the_same_rows_and_the_same_norm(backend, tmp_path):
-    script = """
-        import jax, numpy as np, oarlock as ol
-        from oarlock.embedding.diagnosis import rows_not_finite
-
-        ol.parallel.initialize()
-        table = ol.Table("t", 9, 2, ol.optim.SGD(), sharding="rows")
-        embedding = ol.Embedding(ol.Feature(table), jax.sharding.Mesh(jax.devices(), "model"))
-        weights = np.ones((9, 2))
-        weights[[2, 5, 7]] = np.nan
-        state = embedding.init(jax.random.key(0), weights={"t": weights})
-        share = np.tile([[5, 0], [2, 0]][jax.process_index()], jax.local_device_count())
-        ids = embedding.prepare(share)
-        assert rows_not_finite(embedding, state, ids) == [("t", 2), ("t", 5)]
-        norm = jax.jit(lambda ids: embedding.gradient_norm(ids, np.ones((2 * len(share), 2))))(ids)
-        np.testing.assert_allclose(norm, jax.local_device_count() * np.sqrt(12), rtol=1e-6)
-    """
-    processes.launch(script, cwd=tmp_path)
+def check_processes_find_the_same_rows_and_the_same_norm(mesh):
+    """Both processes of a job in tests/runtime/test_launch.py call this."""
+    table = ol.Table("t", 9, 2, ol.optim.SGD(), sharding="rows")
+    embedding = ol.Embedding(ol.Feature(table), mesh)
+    weights = np.ones((9, 2))
+    weights[[2, 5, 7]] = np.nan
+    state = embedding.init(jax.random.key(0), weights={"t": weights})
+    share = np.tile([[5, 0], [2, 0]][jax.process_index()], jax.local_device_count())
+    ids = embedding.prepare(share)
+    assert rows_not_finite(embedding, state, ids) == [("t", 2), ("t", 5)]
+    norm = jax.jit(lambda ids: embedding.gradient_norm(ids, np.ones((2 * len(share), 2))))(ids)
+    np.testing.assert_allclose(norm, jax.local_device_count() * np.sqrt(12), rtol=1e-6)

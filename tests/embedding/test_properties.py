@@ -1,5 +1,8 @@
 """Random embeddings, trained for a few steps beside the dense oracle."""
 
+import functools
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -7,12 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from tests.embedding.helpers import wide
+from tests.embedding.helpers import portable, wide
 from tests.oracle import OPTIMIZERS, DenseTable, pooling_matrix
 
 pytestmark = pytest.mark.skip_backends("cpu_multi")
 
-DIMS = (1, wide(3), wide(17), 129)
+PRECISIONS = ("float32", "bfloat16", "float16")
+USUAL_ROWS = [(1, "float32"), (1, "float16"), (129, "float32"), (129, "bfloat16")]
+ROWS = [
+    row if row in USUAL_ROWS else wide(*row)
+    for row in itertools.product((1, 3, 17, 129), PRECISIONS)
+]
 FEATURES = st.tuples(
     st.integers(0, 1),
     st.sampled_from(["single", "bags", "weighted"]),
@@ -30,15 +38,30 @@ def random_ids(rng, form, batch, rows):
     return ol.Bags(rng.integers(-1, rows + 1, lengths.sum()), lengths, weights)
 
 
-def train_beside_oracle(kernels, optimizer, dim, dtype, sizes, specs, seed):
-    rng = np.random.default_rng(seed)
+# Runs that differ only in the emulator's settings share the program.
+@functools.lru_cache(maxsize=64)
+def embedding_and_step(kernels, optimizer, dim, dtype, sizes, specs):
+    """The step gives the vectors, the new state, and by table its weights and its slots."""
     tables = [ol.Table(f"t{i}", rows, dim, optimizer, dtype=dtype) for i, rows in enumerate(sizes)]
     features = [ol.Feature(tables[t], combiner, on_invalid="zero") for t, _, combiner, _ in specs]
     embedding = ol.Embedding(features, kernels=kernels)
+
+    @jax.jit
+    def step(state, ids, grads):
+        vectors, state = embedding.lookup(state, ids), embedding.update(state, ids, grads)
+        return vectors, state, portable(embedding, state, features)
+
+    return embedding, features, step
+
+
+def train_beside_oracle(kernels, optimizer, dim, dtype, sizes, specs, seed):
+    rng = np.random.default_rng(seed)
+    embedding, features, step = embedding_and_step(
+        kernels, optimizer, dim, dtype, sizes, tuple(specs)
+    )
     start = {f.table.name: rng.uniform(-1, 1, (f.table.rows, dim)).astype(dtype) for f in features}
     state = embedding.init(jax.random.key(seed), weights=start)
     oracles = {name: DenseTable(weights, optimizer) for name, weights in start.items()}
-    step = jax.jit(lambda s, i, g: (embedding.lookup(s, i), embedding.update(s, i, g)))
     close = {"rtol": 1e-4, "atol": 2e-5}
     # Each step may round a 16-bit weight to either neighbour, and reading it rounds its decay.
     rounded = {"rtol": 1e-4 + 2 * float(jax.numpy.finfo(dtype).eps), "atol": 2e-5}
@@ -47,7 +70,7 @@ def train_beside_oracle(kernels, optimizer, dim, dtype, sizes, specs, seed):
     for _ in range(3):
         raw = [random_ids(rng, form, batch, sizes[t]) for t, form, _, batch in specs]
         grads = [np.float32(rng.normal(size=(batch, dim))) for *_, batch in specs]
-        vectors, state = step(state, embedding.prepare(raw), grads)
+        vectors, state, tables = step(state, embedding.prepare(raw), grads)
         totals = {name: [np.zeros(w.shape), np.zeros(len(w), bool)] for name, w in start.items()}
         for feature, ids, grad, actual in zip(features, raw, grads, vectors, strict=True):
             name = feature.table.name
@@ -57,9 +80,9 @@ def train_beside_oracle(kernels, optimizer, dim, dtype, sizes, specs, seed):
             totals[name][1] |= touched
         for name, oracle in oracles.items():
             oracle.update(*totals[name])
-            weights = np.float64(embedding.weights(state, name))
+            weights = np.float64(tables[name][0])
             np.testing.assert_allclose(weights, oracle.w, **rounded)
-            for slot, values in embedding.slots(state, name).items():
+            for slot, values in tables[name][1].items():
                 np.testing.assert_allclose(values, oracle.slots[slot], **close)
             if dtype != "float32":
                 oracle.w = weights
@@ -70,15 +93,15 @@ def train_beside_oracle(kernels, optimizer, dim, dtype, sizes, specs, seed):
             state = embedding.init(jax.random.key(0), weights=weights, slots=slots, step=state.step)
 
 
-@pytest.mark.dtypes("float32", "bfloat16", "float16")
-@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize(("dim", "precision"), ROWS)
 @settings(max_examples=4)
 @given(
     sizes=st.tuples(st.integers(1, 30), st.integers(1, 30)),
     specs=st.lists(FEATURES, min_size=1, max_size=3),
     seed=st.integers(0, 2**16),
 )
-def test_random_shapes(kernels, dtype, dim, sizes, specs, seed):
+def test_random_shapes(kernels, dim, precision, sizes, specs, seed):
+    dtype = jax.numpy.dtype(precision)
     name = np.random.default_rng([seed, dim, *dtype.name.encode()]).choice(list(OPTIMIZERS))
     train_beside_oracle(kernels, OPTIMIZERS[name], dim, dtype, sizes, specs, seed)
 

@@ -1,5 +1,6 @@
 """Every lookup case recorded from TensorFlow, through `Embedding` and through `ol.lookup`."""
 
+import functools
 import re
 
 import jax
@@ -35,29 +36,39 @@ def input_for(spec):
     return bags(ids, weights)
 
 
+def feature_for(case, spec):
+    # The recorded quantization has no effect in TensorFlow; test_lookup.py checks that ours does.
+    return ol.Feature(
+        ol.Table(spec["table"], *TABLES[spec["table"]].shape, ol.optim.SGD(1.0)),
+        case["combiner"],
+        max_sequence_length=spec.get("max_sequence_length", 0),
+        output_shape=spec.get("output_shape"),
+    )
+
+
+@functools.cache
+def embedding_for(kernels):
+    """It has the features of all cases, so that cases of one shape share their programs."""
+    features = {
+        name: {key: feature_for(case, spec) for key, spec in case["features"].items()}
+        for name, case in CASES.items()
+    }
+    return ol.Embedding(features, kernels=kernels)
+
+
 def run(case, kernels):
     """The vectors, and a function from cotangents to table gradients."""
-    # The recorded quantization has no effect in TensorFlow; test_lookup.py checks that ours does.
-    tables = {name: ol.Table(name, *w.shape, ol.optim.SGD(1.0)) for name, w in TABLES.items()}
-    features = {
-        name: ol.Feature(
-            tables[spec["table"]],
-            case["combiner"],
-            max_sequence_length=spec.get("max_sequence_length", 0),
-            output_shape=spec.get("output_shape"),
-        )
-        for name, spec in case["features"].items()
-    }
-    embedding = ol.Embedding(features, kernels=kernels)
-    used = {spec["table"]: TABLES[spec["table"]] for spec in case["features"].values()}
-    state = embedding.init(jax.random.key(0), weights=used)
-    ids = embedding.prepare({name: input_for(spec) for name, spec in case["features"].items()})
+    embedding, name = embedding_for(kernels), case["name"]
+    state = embedding.init(jax.random.key(0), weights=TABLES)
+    ids = embedding.prepare(
+        {name: {key: input_for(spec) for key, spec in case["features"].items()}}
+    )
 
     def gradients(cotangents):
-        new = embedding.update(state, ids, cotangents)
-        return {name: weights - embedding.weights(new, name) for name, weights in used.items()}
+        new = embedding.update(state, ids, {name: cotangents})
+        return {table: weights - embedding.weights(new, table) for table, weights in TABLES.items()}
 
-    return embedding.lookup(state, ids), gradients
+    return embedding.lookup(state, ids)[name], gradients
 
 
 def check(vectors, gradients, expected):
@@ -73,7 +84,7 @@ def check(vectors, gradients, expected):
 def test_embedding(kernels, name):
     expected = CASES[REPLACED.get(name, name)]["expected"]
     if "error" in expected:
-        with pytest.raises((ValueError, TypeError), match="Feature 'x'"):
+        with pytest.raises((ValueError, TypeError), match=f"Feature '{name}/x'"):
             run(CASES[name], kernels)
     else:
         check(*run(CASES[name], kernels), expected)

@@ -54,26 +54,34 @@ def assert_trains_like_one_device(features, batches, **options):
     assert_same(train(features, batches, **options), train(features, batches))
 
 
+@functools.cache
+def on_one_device(optimizer):
+    features = mixed_features(SHARDINGS, OPTIMIZERS[optimizer])
+    return train(features, random_batches(features))
+
+
+def assert_every_sharding_trains_like_one_device(optimizer, **options):
+    features = mixed_features(SHARDINGS, OPTIMIZERS[optimizer])
+    assert_same(train(features, random_batches(features), **options), on_one_device(optimizer))
+
+
 @pytest.mark.parametrize("devices", [wide(2), 3, wide(8)])
 def test_every_sharding_mixed(mesh_of, kernels, devices):
-    features = mixed_features(SHARDINGS, OPTIMIZERS["adagrad-l2"])
     mesh = mesh_of(devices)
-    assert_trains_like_one_device(features, random_batches(features), mesh=mesh, kernels=kernels)
+    assert_every_sharding_trains_like_one_device("adagrad-l2", mesh=mesh, kernels=kernels)
 
 
 @pytest.mark.parametrize("name", ["rowwise-l2", "adam-non-lazy"])
 def test_rules_that_look_beyond_one_element(mesh_of, name):
-    features = mixed_features(SHARDINGS, OPTIMIZERS[name])
-    assert_trains_like_one_device(features, random_batches(features), mesh=mesh_of(3))
+    assert_every_sharding_trains_like_one_device(name, mesh=mesh_of(3))
 
 
 @pytest.mark.parametrize(
     ("axis", "kind"), [wide("model", AxisType.Auto), ("data", AxisType.Explicit)], ids=str
 )
 def test_one_axis_of_a_larger_mesh(mesh_of, axis, kind):
-    features = mixed_features(SHARDINGS, OPTIMIZERS["rowwise"])
     mesh = mesh_of(2, 4, kind=kind)
-    assert_trains_like_one_device(features, random_batches(features), mesh=mesh, axis=axis)
+    assert_every_sharding_trains_like_one_device("rowwise-l2", mesh=mesh, axis=axis)
 
 
 @pytest.mark.parametrize("shape", [wide((8,)), (2, 4)])

@@ -1,5 +1,7 @@
 """Initial values, and the portable form of the state."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,8 +113,7 @@ def test_tables_of_many_lengths_share_programs_and_keep_their_own_values():
     state = embedding.init(jax.random.key(0), weights={"t100": given})
     for name, table in embedding.tables.items():
         seed = table_seed(jax.random.key(0), name)
-        whole = Initializer(table).draw(
-            seed, first_id=0, id_stride=1, first_column=0, shape=(table.rows, 3)
-        )
+        where = {"first_id": 0, "id_stride": 1, "first_column": 0, "shape": (table.rows, 3)}
+        whole = np.asarray(jax.jit(functools.partial(Initializer(table).draw, **where))(seed))
         expected = np.vstack([given, whole[99:]]) if name == "t100" else whole
         np.testing.assert_allclose(embedding.weights(state, name), expected, atol=1e-6)

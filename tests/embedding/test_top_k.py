@@ -1,12 +1,9 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
 
 import oarlock as ol
-
-wide = functools.partial(pytest.param, marks=pytest.mark.wide)
+from tests.embedding.helpers import wide
 
 
 def whole_numbers(*shape, seed=0):

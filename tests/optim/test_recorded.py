@@ -66,9 +66,18 @@ def test_dense(backend, case):
 @cases("sparse")
 def test_sparse(kernels, case):
     table = ol.Table("t", rows=7, dim=3, optimizer=optimizer_for(case))
-    embedding = ol.Embedding({"x": ol.Feature(table)}, kernels=kernels)
+    embedding = ol.Embedding(ol.Feature(table, on_invalid="zero"), kernels=kernels)
+
+    @jax.jit
+    def step(state, ids, grads):
+        state = embedding.update(state, ids, grads)
+        return state, embedding.weights(state, "t"), embedding.slots(state, "t")
+
     state = embedding.init(jax.random.key(0), weights={"t": RECORD["initial_var"]})
     for gradient, expected in zip(RECORD["sparse_gradients"], case["expected"], strict=True):
-        ids = embedding.prepare({"x": gradient["indices"]})
-        state = embedding.update(state, ids, {"x": np.float32(gradient["values"])})
-        check(embedding.weights(state, "t"), embedding.slots(state, "t"), expected)
+        # Padding, which updates nothing, gives every step five ids, so that one program serves.
+        padding = (0, 5 - len(gradient["indices"]))
+        ids = embedding.prepare(np.pad(gradient["indices"], padding, constant_values=-1))
+        grads = np.pad(np.float32(gradient["values"]), (padding, (0, 0)))
+        state, weights, slots = step(state, ids, grads)
+        check(weights, slots, expected)

@@ -21,6 +21,7 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
     import jax, numpy as np, psutil, pytest
     import oarlock as ol
     from oarlock.runtime.sharing import gather_large
+    from tests.embedding import test_diagnosis
     from tests.embedding.test_sharded import *
 
     rank, mesh = jax.process_index(), Mesh(jax.devices(), "model")
@@ -49,6 +50,7 @@ def test_two_processes_with_unequal_bags_train_like_one_device(tmp_path):
     actual = train(features, shares, mesh=mesh, fetch=everywhere)
     with jax.default_device(jax.local_devices()[0]), pytest.warns(match="has no mesh"):
         assert_same(actual, train(features, batches))
+    test_diagnosis.check_processes_find_the_same_rows_and_the_same_norm(mesh)
 
     embedding = ol.Embedding(ol.Feature(ol.Table("t", 5, 2), on_invalid="zero"), mesh)
     with ol.parallel.Infeed(map(embedding.prepare, [[0, 9 * rank]] * 9), mesh) as infeed:

@@ -54,7 +54,16 @@ def flipped(data, bit):
     return changed
 
 
-@pytest.mark.parametrize("name", ["export.json", "weights.safetensors", "dense.stablehlo"])
+@pytest.mark.parametrize(
+    ("name", "is_mapped"),
+    [
+        ("export.json", "copied"),
+        ("dense.stablehlo", "copied"),
+        ("weights.safetensors", "copied"),
+        ("weights.safetensors", "mapped"),
+    ],
+    indirect=["is_mapped"],
+)
 def test_any_flipped_bit_is_refused(folder, is_mapped, name):
     data, rng = (folder / name).read_bytes(), np.random.default_rng(0)
     # The start has the version, or the layout of the arrays.

@@ -69,15 +69,18 @@ def test_every_instruction_set_gives_the_same_bits(backend, use_library, name):
     rng, results = np.random.default_rng(0), []
     raw = ol.Bags(rng.integers(0, 30, 80), np.full(20, 4), rng.random(80))
     precision = ("float32", "bfloat16", "float16")[list(OPTIMIZERS).index(name) % 3]
+    # 255 takes every block width once.
+    table = ol.Table("t", 30, 255, OPTIMIZERS[name], dtype=precision)
+    embedding = ol.Embedding(ol.Feature(table), kernels="native")
+    state, ids = embedding.init(jax.random.key(0)), embedding.prepare(raw)
     for lanes in (4, 8, 16):  # the library steps down from any that this CPU lacks
         use_library(lanes=lanes)
-        # 255 takes every block width once.
-        table = ol.Table("t", 30, 255, OPTIMIZERS[name], dtype=precision)
-        embedding = ol.Embedding(ol.Feature(table), kernels="native")
-        state, ids = embedding.init(jax.random.key(0)), embedding.prepare(raw)
-        for _ in range(2):
-            state = embedding.update(state, ids, embedding.lookup(state, ids))
-        results.append(state)
+        step = jax.jit(lambda state: embedding.update(state, ids, embedding.lookup(state, ids)))
+        # The kernels are traced only once, and get their lanes when they are lowered.
+        lowered = step.lower(state)
+        assert lowered.as_text().count(f"lanes = {lanes} ") == 2
+        compiled = lowered.compile()
+        results.append(compiled(compiled(state)))
     for other in results[1:]:
         jax.tree.map(np.testing.assert_array_equal, other, results[0])
 
@@ -133,7 +136,8 @@ def test_every_thread_count_gives_the_same_bits():
 
 
 def test_many_kernels_at_once_do_not_starve_the_pool(backend):
-    features = [ol.Feature(ol.Table(f"t{d}", 2, d, ol.optim.SGD(1.0))) for d in range(20, 44)]
+    """Each table has a rate of its own, and so a stack and a kernel call of its own."""
+    features = [ol.Feature(ol.Table(f"t{n}", 2, 32, ol.optim.SGD(n))) for n in range(1, 25)]
     embedding = ol.Embedding(features, kernels="native")
     zeros = {f.table.name: np.zeros((2, f.table.dim)) for f in features}
     state = embedding.init(jax.random.key(0), weights=zeros)
@@ -144,7 +148,9 @@ def test_many_kernels_at_once_do_not_starve_the_pool(backend):
         return embedding.update(state, ids, [v * 0 + 1 for v in embedding.lookup(state, ids)])
 
     state = step(state)
-    assert all(jnp.all(embedding.weights(state, name) == -4096) for name in zeros)
+    rates = [int(name[1:]) for name in embedding.tables]
+    for rate, storage in zip(rates, state.storages, strict=True):
+        assert jnp.all(storage.weights == -4096 * rate)
 
 
 def test_without_the_library_the_xla_kernels_run(monkeypatch, tmp_path):

@@ -1,0 +1,1 @@
+from tests.embedding.lowering import shared_mlir_context  # noqa: F401
