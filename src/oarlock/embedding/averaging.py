@@ -38,11 +38,11 @@ def describe(embedding: Embedding, replicated: NamedSharding) -> list[PyTree]:
     Raises:
         ValueError: If a trained table has keys.
     """
-    for table in embedding.tables.values():
-        is_trained = embedding._engines[embedding._stack_index(table.name)].stack.config.optimizer
-        if table.keys is not None and is_trained:
+    for engine in embedding._stacks.engines:
+        stack = engine.stack
+        if stack.is_keyed and stack.config.optimizer is not None:
             raise ValueError(
-                f"Table {table.name!r} has keys, so its weights cannot be averaged: a row that "
+                f"Table {stack.name!r} has keys, so its weights cannot be averaged: a row that "
                 "passes to another key would mix the two. Leave `averaging` out, and let the "
                 "learning rate fall to zero at the end instead."
             )
@@ -50,33 +50,33 @@ def describe(embedding: Embedding, replicated: NamedSharding) -> list[PyTree]:
         None
         if engine.stack.config.optimizer is None
         else jax.tree.map(_as_average, describe_storage(engine, replicated).weights)
-        for engine in embedding._engines
+        for engine in embedding._stacks.engines
     ]
 
 
 def moved(embedding: Embedding, averages: Averages, state: State, share: Array) -> Averages:
     """Under `jit`, moves each average by `share` of its distance from the present weights."""
     results: Averages = []
-    stacks = zip(embedding._engines, averages, state.storages, state.clocks, strict=True)
+    stacks = zip(embedding._stacks.engines, averages, state.storages, state.clocks, strict=True)
     for engine, average, storage, clock in stacks:
         if average is None:
             results.append(None)
             continue
         move = functools.partial(_moved_shard, engine)
         arguments = average, storage, clock, share
-        if embedding._mesh is None:
+        if embedding._stacks.mesh is None:
             results.append(move(*arguments))
         else:
             spec = engine.shard_layout.spec
             in_specs = spec, spec, jax.P(), jax.P()
-            results.append(embedding._mesh.on_each_device(move, in_specs, spec, *arguments))
+            results.append(embedding._stacks.mesh.on_each_device(move, in_specs, spec, *arguments))
     return results
 
 
 def as_storages(embedding: Embedding, averages: Averages, state: State) -> list[Storage | None]:
     """Under `jit`, turns each average into a stack's weights, with no l2 decay pending."""
     storages: list[Storage | None] = []
-    stacks = zip(embedding._engines, averages, state.storages, state.clocks, strict=True)
+    stacks = zip(embedding._stacks.engines, averages, state.storages, state.clocks, strict=True)
     for engine, average, storage, clock in stacks:
         if average is None:
             storages.append(None)
@@ -91,7 +91,7 @@ def without_slots(embedding: Embedding, state: State) -> list[Storage | None]:
     """Returns the parts of a state, or of its shardings, that `as_storages` gives."""
     return [
         None if engine.stack.config.optimizer is None else storage._replace(slots={})
-        for engine, storage in zip(embedding._engines, state.storages, strict=True)
+        for engine, storage in zip(embedding._stacks.engines, state.storages, strict=True)
     ]
 
 
