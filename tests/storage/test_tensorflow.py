@@ -177,5 +177,5 @@ def test_a_warm_start_from_a_dict():
 def test_a_checkpoint_in_the_wrong_place():
     with pytest.raises(ValueError, match="is a TensorFlow checkpoint"):
         clicks(warm_start=WarmStart(FOLDER / "estimator"))
-    with pytest.raises(TypeError, match=r"is a WarmStart\(source\)"):
+    with pytest.raises(TypeError, match=r"must be a WarmStart\(source\)"):
         clicks(warm_start=read_tensorflow(FOLDER / "estimator"))
