@@ -113,7 +113,10 @@ def test_trains_on_four_rows_and_honours_ignore(oarlock, tmp_path):
         ("y,x\n1,a\n0,a\n0,b\n", ["--label=y"], "a single row"),
         ("y,x\n1,a\n1,a\n0,a\n0,a\n", ["--label=y"], "always the same"),
         ("y,x\n1,a\n", ["--label=y", "--ignore=z"], "no column 'z'"),
-        ("y,x\n1,a\n", ["--label=y", "--epochs=0"], "epochs is 0"),
+        ("y,x\n1,a\n", ["--label=y", "--epochs=0"], "--epochs must be"),
+        ("y,x\n1,a\n", ["--label=y", "--negative-rate=nan"], "--negative-rate must be"),
+        ("y,x\n1,a\n", ["--label=y", "--model=gbdt"], "--model must be one of"),
+        ("y,x\n1,a\n", ["--user=y", "--item=x", "--batch-size=5"], "takes no --batch-size"),
         ("y,x\n1,a\n", ["--label=y", "--eval", "a.csv", "b.csv"], "b.csv would be trained on"),
     ],
 )
@@ -189,6 +192,8 @@ def test_the_same_command_resumes_and_a_changed_one_is_refused(oarlock, folder, 
 def test_divergence_is_reported(oarlock, folder, tmp_path):
     (tmp_path / "c.toml").write_text("dense_learning_rate = 1e30\nmodel = 'fm'\nmembers = 1")
     flags = "--label=clicked", "--config", tmp_path / "c.toml", "--out", tmp_path / "run"
+    # The failed step is replayed under the tracer, whose time grows with the number of tables.
+    flags += "--ignore=ad", "--ignore=hour"
     assert "diverged after step" in oarlock("train", folder / "train.csv", *flags, status=2).err
 
 

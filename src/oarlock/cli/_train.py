@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oarlock._base.checks import printable
+from oarlock._base.checks import check_choice, check_integer, printable
 from oarlock.cli import _recommend
 from oarlock.cli._common import (
     Coordinator,
@@ -23,7 +23,7 @@ from oarlock.cli._common import (
 )
 from oarlock.cli._figures import summary_lines
 from oarlock.cli._flags import Command
-from oarlock.models.ranking.families import list_families
+from oarlock.models.ranking.families import FAMILIES, list_families
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -195,6 +195,7 @@ def _train(
 
     layout = Layout(processes, devices, coordinator, rank, detect_cluster, restarts, stall_limit)
     _check_eval_files(context.obj.arguments, data)
+    _check_values(model, epochs, batch_size, seed, negative_rate)
     if layout != Layout() and not context.obj.is_worker:
         # Each worker runs this same command, and gets past this point.
         raise typer.Exit(supervise(layout, context.obj.arguments, is_script=False))
@@ -227,6 +228,11 @@ def _train(
     if is_wanted(user, item, time, init_from):
         given |= {"config": config, "ignore": ignore, "eval": validation}
         given |= {"profile": profile or None, "profile_server": profile_server}
+        for name, value in given.items():
+            if value not in (None, []) and name not in Settings.model_fields:
+                raise ValueError(
+                    f"A recommender takes no --{name.replace('_', '-')}. Leave it out."
+                )
         asked = Settings.of(user=user, item=item, time=time, **given)
         mesh = _make_mesh(devices or 1)
         _recommend.train(data, out, asked, mesh, join or (), checkpoint_every, as_json)
@@ -283,6 +289,25 @@ def _print_ending(
     print_command(
         "Next, score this or any other file:", "predict", out, example_file, "--out", file
     )
+
+
+def _check_values(
+    model: str | None,
+    epochs: int | None,
+    batch_size: int | None,
+    seed: int | None,
+    negative_rate: float | None,
+) -> None:
+    """Refuses a bad value by its flag. The settings would name it as Python and TOML spell it."""
+    if model is not None:
+        check_choice("--model", model, FAMILIES)
+    for flag, count in ("--epochs", epochs), ("--batch-size", batch_size):
+        if count is not None:
+            check_integer(flag, count, 1)
+    if seed is not None:
+        check_integer("--seed", seed, 0, 2**32 - 1)
+    if negative_rate is not None and not 0 < negative_rate <= 1:
+        raise ValueError(f"--negative-rate must be above 0 and at most 1, got {negative_rate}.")
 
 
 def _check_eval_files(arguments: list[str], data: list[str]) -> None:
