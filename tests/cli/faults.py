@@ -13,33 +13,28 @@ from tests.processes import finished, run, started, wait_until, working_in
 
 #: By kind of fault, the number of processes.
 KINDS = {"SIGKILL": 1, "SIGTERM": 1, "mid-save": 1, "one of two": 2, "SIGTERM to one of two": 2}
-_STEPS, _EVERY = 3 * 40, 7
+EVERY = 7
 
 
 def command(folder, processes):
     folder.mkdir()
     write_clicks(folder / "train.csv", 2520, seed=0)
-    flags = ["--epochs=3", "--batch-size=63", f"--checkpoint-every={_EVERY}"]
+    flags = ["--epochs=3", "--batch-size=63", f"--checkpoint-every={EVERY}"]
     flags += ["--processes=2"] * (processes > 1)
     return "train", "train.csv", "--label=clicked", "--out=run", *flags
 
 
 def outcome(folder):
     """The last checkpoint's bytes and progress, and every validation."""
-    last = Checkpoint(Series(folder / "run").at(_STEPS))
+    series = Series(folder / "run")
+    last = Checkpoint(series.at(series.steps()[-1]))
     arrays = {name: values.tobytes() for name, values in last.read(last.arrays).items()}
     return arrays, last.notes, [r for r in _records(folder) if r["split"] == "validation"]
 
 
-def unbroken(folder, processes):
-    run(*command(folder, processes), cwd=folder)
-    return outcome(folder)
-
-
-def broken(folder, kinds, seed):
+def broken(folder, arguments, kinds, seed):
     """The outcome of one run that suffers these faults in turn."""
     rng = np.random.default_rng(seed)
-    arguments = command(folder, KINDS[kinds[0]])
     for kind in kinds:
         _break(folder, arguments, kind, rng)
     # After this fault, the supervisor has restarted the job by itself.
@@ -50,7 +45,7 @@ def broken(folder, kinds, seed):
 
 def _break(folder, arguments, kind, rng):
     reached = max((record["step"] for record in _records(folder)), default=0)
-    step = reached + rng.integers(_EVERY, 4 * _EVERY)
+    step = reached + rng.integers(EVERY, 4 * EVERY)
     delay_s, victim = rng.uniform(0, 0.05), rng.integers(2)
     with started(*arguments, cwd=folder) as process:
         wait_until(lambda: any(record["step"] >= step for record in _records(folder)))

@@ -1,17 +1,22 @@
 import pytest
 
 from tests.cli import faults
-from tests.processes import launch
+from tests.processes import launch, run
 
 
-@pytest.mark.parametrize(
-    "kinds",
-    [["mid-save", "SIGTERM"], pytest.param(["one of two"], marks=pytest.mark.wide)],
-    ids=", ".join,
-)
-def test_a_broken_run_ends_with_the_same_bits(tmp_path, kinds):
-    expected = faults.unbroken(tmp_path / "unbroken", faults.KINDS[kinds[0]])
-    assert faults.broken(tmp_path / "broken", kinds, seed=1) == expected
+def test_a_broken_run_ends_with_the_same_bits(folder, tmp_path):
+    flags = "--label=clicked", "--out=run", f"--checkpoint-every={faults.EVERY}"
+    arguments = "train", folder / "train.csv", *flags
+    outcome = faults.broken(tmp_path, arguments, ["mid-save", "SIGTERM"], seed=1)
+    assert outcome == faults.outcome(folder)
+
+
+@pytest.mark.wide
+def test_a_job_that_loses_a_process_ends_with_the_same_bits(tmp_path):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    run(*faults.command(unbroken, processes=2), cwd=unbroken)
+    outcome = faults.broken(broken, faults.command(broken, processes=2), ["one of two"], seed=1)
+    assert outcome == faults.outcome(unbroken)
 
 
 def test_a_stuck_process_is_named_and_the_job_restarts_until_a_signal_stops_it(tmp_path):
