@@ -9,6 +9,7 @@ class Predictor(Protocol):
     """What `load` returns: a model that predicts any number of rows on the host.
 
     A ready model also has `probabilities(rows)` and `classes`, as the result of `oarlock.fit` has.
+    A recommender has `recommend(users)` instead, and its `predict` raises an error.
     """
 
     def predict(self, rows: PyTree) -> PyTree:

@@ -126,7 +126,7 @@ def write_predictions(model: ReadyModel, data: Data, out: str, keep: Sequence[st
 
 
 def check_is_no_input(out: str, sources: Iterable[Source]) -> None:
-    """Refuses an output file that is also being read."""
+    """Refuses a command's output file if the command also reads it."""
     # Unlike the system, `resolve` also follows a path through a folder that is not there yet.
     if any(out == source.name or source.is_file(Path(out).resolve()) for source in sources):
         raise ValueError(f"--out would overwrite the input {out}. Choose another name.")

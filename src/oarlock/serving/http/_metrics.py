@@ -53,11 +53,15 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("oarlock_queued_rows", "Rows that wait.", self._queued_rows())
         refused = len(self._versions.refused)
-        yield GaugeMetricFamily("oarlock_refused_versions", "Newer, but not sound.", refused)
+        yield GaugeMetricFamily(
+            "oarlock_refused_versions", "Versions that failed to load.", refused
+        )
         current = self._versions.current
         if current is None:
             return
-        version = GaugeMetricFamily("oarlock_model_version", "The one served.", labels=["model"])
+        version = GaugeMetricFamily(
+            "oarlock_model_version", "The version being served.", labels=["model"]
+        )
         version.add_metric([self._name], current.number)
         yield version
         coverage = current.model.coverage

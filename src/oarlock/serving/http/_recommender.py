@@ -34,11 +34,10 @@ class ServedRecommender(Servable):
 
     def warm_up(self) -> None:
         self._model.warm_up()
-        # This also builds the indexes of the users and the items.
-        row: dict[str, Column] = {self._user: [""], HISTORY: [[""]]}
-        outputs = self.predict([Query(1, self._checked(row, 1))])
+        super().warm_up()
+        # Each request chooses the length of its lists.
         self.outputs = {
-            name: TensorType(x.dtype, (-1,) * (x.ndim - 1)) for name, x in outputs.items()
+            name: TensorType(x.dtype, (-1,) * len(x.shape)) for name, x in self.outputs.items()
         }
 
     def predict(self, queries: Sequence[Query]) -> Outputs:
@@ -79,7 +78,8 @@ class ServedRecommender(Servable):
         return {self._user: users, HISTORY: histories, K: [k]}
 
     def _blank_row(self) -> dict[str, Column]:
-        return {self._user: [None]}
+        # Looking these up builds the indexes of the users and the items.
+        return {self._user: [""], HISTORY: [[""]]}
 
 
 def _one_value(name: str, cell: Json) -> Json:
