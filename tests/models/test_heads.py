@@ -83,7 +83,7 @@ def plain_loss(task, outputs, label):
     """The loss of one vector of outputs, by its textbook formula."""
     if task == "regression":
         return (outputs[0] - label) ** 2 / 8
-    logits = np.append(0, outputs) if task == "binary" else outputs
+    logits = np.append(np.float64(0), outputs) if task == "binary" else outputs
     return np.logaddexp.reduce(logits) - logits[int(label)]
 
 

@@ -72,8 +72,8 @@ def flatten_without_nulls(table: TableLike, key: str) -> tuple[pa.Array, NDArray
     if not values.null_count:
         return values, lengths
     is_valid = pc.is_valid(values).to_numpy(zero_copy_only=False)
-    valid_before = np.cumsum(np.append(0, is_valid))
-    offsets = np.append(0, np.cumsum(lengths))
+    valid_before = np.cumsum(np.append(np.int64(0), is_valid))
+    offsets = np.append(np.int64(0), np.cumsum(lengths))
     return values.drop_null(), np.diff(valid_before[offsets])
 
 

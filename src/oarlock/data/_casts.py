@@ -92,7 +92,7 @@ def cast(column: ArrowColumn, dtype: pa.DataType, format_has_lists: bool) -> pa.
         cause = f"has {items[error.position].as_py()!r:.60}, and not {_REQUIREMENTS[item_type]}"
         raise CellError(int(np.searchsorted(ends, error.position, "right")), cause) from None
     if wants_lists:
-        return pa.LargeListArray.from_arrays(np.append(0, ends), values)
+        return pa.LargeListArray.from_arrays(np.append(np.int64(0), ends), values)
     return values if lengths.all() else values.take(pa.array(ends - 1, mask=lengths == 0))
 
 

@@ -38,7 +38,7 @@ def as_set(cells: Cells) -> Cells:
     ranks = np.asarray(pc.rank(items.array, tiebreaker="dense"))
     order = np.lexsort((ranks[items.codes], owners(lengths)))
     text = pc.replace_substring(items.array, SEPARATOR, INNER_SEPARATOR).take(items.codes[order])
-    lists = pa.LargeListArray.from_arrays(np.append(0, lengths).cumsum(), text)
+    lists = pa.LargeListArray.from_arrays(np.append(np.int64(0), lengths).cumsum(), text)
     joined = pc.binary_join(lists, pa.scalar(SEPARATOR, TEXT))
     return Cells(pc.if_else(pa.array(lengths > 0), joined, None), cells.codes)
 

@@ -140,7 +140,7 @@ class Batches(Sequence[Batch], Generic[Rows, Batch]):
         self._seed = seed
         sizes = np.array(store.partition_sizes, np.int64)
         self._partition_order = self._permutation(len(sizes), stream=0)
-        self._partition_starts = np.append(0, sizes[self._partition_order]).cumsum()
+        self._partition_starts = np.append(np.int64(0), sizes[self._partition_order]).cumsum()
         self._cached: tuple[int, Rows] | None = None
 
     def __len__(self) -> int:

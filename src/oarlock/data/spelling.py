@@ -222,8 +222,8 @@ def _join_lists(array: pa.Array) -> Cells:
     """Spells each list as its items with separators between them, less the missing ones."""
     items = as_cells(array.flatten())
     text = pc.replace_substring(tidy(items.array), SEPARATOR, INNER_SEPARATOR).take(items.codes)
-    offsets = np.append(0, pc.list_value_length(array).fill_null(0)).cumsum()
-    present_before = np.append(0, pc.is_valid(text)).cumsum()
+    offsets = np.append(np.int64(0), pc.list_value_length(array).fill_null(0)).cumsum()
+    present_before = np.append(np.int64(0), pc.is_valid(text)).cumsum()
     lists = pa.LargeListArray.from_arrays(present_before[offsets], text.drop_null())
     return Cells.from_arrow(pc.binary_join(lists, pa.scalar(SEPARATOR, TEXT)))
 

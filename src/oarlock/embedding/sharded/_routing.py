@@ -145,7 +145,7 @@ def _split_feature(ids: FeatureIds, devices: int) -> list[FeatureIds]:
     if ids.lengths is None:
         entry_bounds = bag_bounds
     else:
-        entry_bounds = np.append(0, np.cumsum(ids.lengths))[bag_bounds]
+        entry_bounds = np.append(np.int64(0), np.cumsum(ids.lengths))[bag_bounds]
     shares = []
     for device in range(devices):
         bags = slice(bag_bounds[device], bag_bounds[device + 1])

@@ -49,7 +49,7 @@ def _roc_points(has_class: Mask, scores: Floats, weights: Floats) -> list[tuple[
 
     def cumulative_share(is_counted: Mask) -> Floats:
         totals = np.bincount(ranks, weights * is_counted)
-        return np.append(0, totals.cumsum() / totals.sum())
+        return np.append(np.float64(0), totals.cumsum() / totals.sum())
 
     x = cumulative_share(~has_class)
     y = cumulative_share(has_class)

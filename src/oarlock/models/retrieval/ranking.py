@@ -97,7 +97,7 @@ class Catalogue:
             padding = np.zeros(((1 << len(items).bit_length()) - len(items), table.shape[1]))
             padding[:, -1] = -np.inf
             table = np.concatenate([table[items], padding], dtype=np.float32)
-        return jax.device_put(table), np.append(items, NO_ITEM)
+        return jax.device_put(table), np.append(items, np.int64(NO_ITEM))
 
 
 def _top_k_on_host(table: Floats, queries: Floats, k: int) -> tuple[Floats, Integers]:

@@ -118,7 +118,7 @@ class DeclaredFeature:
             values = pa.array(items.numbers)
         row_lengths = lengths[cells.codes]
         row_items = positions(starts_of(lengths)[cells.codes], row_lengths)
-        offsets = np.append(0, row_lengths).cumsum()
+        offsets = np.append(np.int64(0), row_lengths).cumsum()
         return pa.LargeListArray.from_arrays(offsets, values.take(items.codes[row_items]))
 
 

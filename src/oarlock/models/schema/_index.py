@@ -72,7 +72,7 @@ class TextIndex:
         ends = self._sorted_hashes[:-1].searchsorted(distinct, "right")
         candidates = self._order[positions(starts, ends - starts)]
         matches = pc.index_in(text, self._values.text.take(candidates)).fill_null(-1)
-        return np.append(candidates, -1)[matches]
+        return np.append(candidates, np.int64(-1))[matches]
 
 
 def representatives(text: pa.Array) -> Integers:

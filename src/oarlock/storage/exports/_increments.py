@@ -133,7 +133,7 @@ def _changes(table: str, new: Rows, old: Rows) -> dict[str, HostArray] | None:
         differs = np.arange(count) >= old_count
     else:
         # The shared row always counts as changed, as does a key that has read it so far.
-        old_ids = np.append(old.ids_of(new.keys), old_count - 1)
+        old_ids = np.append(old.ids_of(new.keys), np.int64(old_count - 1))
         differs = old_ids == old_count - 1
         removed = old.keys[new.ids_of(old.keys) == count - 1]
     for rows in new.blocks():

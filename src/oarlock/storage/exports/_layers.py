@@ -143,7 +143,7 @@ def table_in(layers: Sequence[Layer], table: str) -> Rows:
     else:
         # Every layer ends with the shared row.
         keys, rows = known, len(known) + 1
-        moves = _Moves(np.arange(rows), np.append(positions, end - 1))
+        moves = _Moves(np.arange(rows), np.append(positions, np.int64(end - 1)))
     arrays = {
         field: LayeredArray(
             [(base, name(part)), *((x, name(CHANGED + part)) for x in patches)], moves, rows
