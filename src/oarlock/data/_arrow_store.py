@@ -30,7 +30,7 @@ class ArrowStore(shuffling.ShuffleStore[pa.RecordBatch]):
         self._total_bytes = 0
         for partition, batch in enumerate(filter(len, batches)):
             self._add_partitions(1)
-            self._append(partition, batch)
+            self._append({partition: batch})
             self._total_bytes += sum(map(_size_in_bytes, batch.columns))
 
     def repartitioned(self, seed: int) -> "ArrowStore":

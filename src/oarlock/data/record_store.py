@@ -76,8 +76,8 @@ class RecordStore(shuffling.ShuffleStore[Records]):
             return (self.rows + np.arange(count)) / self._max_rows
         return self._rng.random(count)
 
-    def _serialize(self, rows: Records) -> NDArray[np.uint8]:
-        return rows.view(np.uint8)
+    def _serialize(self, rows: Records) -> memoryview:
+        return rows.view(np.uint8).data
 
     def _read_pieces(self, pieces: Sequence[Extent]) -> Records:
         data = np.empty(sum(piece.size for piece in pieces), np.uint8)

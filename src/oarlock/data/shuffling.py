@@ -7,7 +7,8 @@ memory does not grow with the data.
 
 import abc
 import array
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar, overload
 
 import numpy as np
@@ -61,7 +62,7 @@ class ShuffleStore(abc.ABC, Generic[Rows]):
         """Returns a copy, so that a batch that is kept does not keep its partition in memory."""
 
     @abc.abstractmethod
-    def _serialize(self, rows: Rows) -> pa.Buffer | NDArray[np.uint8]:
+    def _serialize(self, rows: Rows) -> pa.Buffer | memoryview:
         """Returns the bytes of one piece of a partition."""
 
     @abc.abstractmethod
@@ -72,22 +73,24 @@ class ShuffleStore(abc.ABC, Generic[Rows]):
         self._pieces += [array.array("q") for _ in range(count)]
         self.partition_sizes += [0] * count
 
-    def _append(self, partition: int, rows: Rows) -> None:
-        self._pieces[partition].extend(self._file.append(self._serialize(rows)))
-        self.partition_sizes[partition] += len(rows)
-        self.rows += len(rows)
+    def _append(self, pieces: Mapping[int, Rows]) -> None:
+        """Adds rows to some partitions. One write serves all, as there may be thousands."""
+        parts = list(map(self._serialize, pieces.values()))
+        start = self._file.append(b"".join(parts)).start
+        for (partition, rows), part in zip(pieces.items(), parts, strict=True):
+            self._pieces[partition].extend([start, len(part)])
+            self.partition_sizes[partition] += len(rows)
+            self.rows += len(rows)
+            start += len(part)
 
     def _distribute(self, rows: Rows, positions: Integers, fractions: Floats) -> None:
         """Adds each of `rows[positions]` to the partition that its fraction from 0 to 1 picks."""
         count = len(self.partition_sizes)
         # NumPy sorts narrow integers in linear time.
-        partitions = (fractions * count).astype(np.min_scalar_type(count))
+        partitions: Integers = (fractions * count).astype(np.min_scalar_type(count))
         by_partition = self.take(rows, positions[np.argsort(partitions, kind="stable")])
-        start = 0
-        for partition, size in enumerate(np.bincount(partitions).tolist()):
-            if size:
-                self._append(partition, by_partition[start : start + size])
-            start += size
+        bounds = enumerate(itertools.pairwise([0, *np.bincount(partitions).cumsum().tolist()]))
+        self._append({n: by_partition[start:stop] for n, (start, stop) in bounds if stop > start})
 
 
 class Boundaries(NamedTuple):

@@ -15,7 +15,7 @@ from oarlock.fitting.ingest._dividing import divided
 from oarlock.fitting.ingest._row_counts import RowCounter
 from oarlock.fitting.ingest.splits import TRAIN_ONLY, VALIDATE_ONLY, Folds
 from oarlock.models.evaluation import LabelTotals
-from oarlock.models.schema import Encoded, Schema, ValueAudit
+from oarlock.models.schema import CategoricalFeature, Encoded, Schema, ValueAudit
 
 #: The fields that a stored record has besides those of `Schema.encode`.
 LABEL = "label"
@@ -125,9 +125,12 @@ class Examples:
                 writing.result()
 
     def _encode(self, chunk: LabelledChunk) -> Encoded:
+        def look_up(feature: CategoricalFeature) -> pa.Array:
+            return pa.array(feature.ids_of(feature.keys(chunk.cells[feature.column])))
+
         # An id for each row would cost more to send than to gather, so only each value's is sent.
         features = self._schema.lookup_features
-        found = divided(lambda x: pa.array(x.value_ids(chunk.cells)), list(features.values()))
+        found = divided(look_up, list(features.values()))
         value_ids = {number: ids.to_numpy() for number, ids in zip(features, found, strict=True)}
         return self._schema.encode(chunk.cells, chunk.folds != VALIDATE_ONLY, value_ids)
 

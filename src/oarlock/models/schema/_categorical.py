@@ -91,11 +91,6 @@ class CategoricalFeature:
         assert weights is not None
         return FeatureIds(ids[cells.codes], weights[cells.codes])
 
-    def value_ids(self, chunk: Chunk) -> NDArray[np.int32]:
-        """Returns the id of each of its column's `values`, for a single-valued feature."""
-        keys = self.keys(Cells.from_list(chunk[self.column].values))
-        return self.ids_of(keys).take(keys.codes)
-
     def keys(self, cells: Cells) -> Cells:
         """Returns what a single-valued feature looks up for its column's cells."""
         if self.part:

@@ -127,9 +127,11 @@ class Schema:
 
     @functools.cached_property
     def lookup_features(self) -> dict[int, CategoricalFeature]:
-        """By their numbers, the features that have `value_ids`."""
+        """By their numbers, the features that look up one id for each value of their column."""
         single = enumerate(self.categorical[: self.num_single])
-        return {number: x for number, x in single if isinstance(x, CategoricalFeature)}
+        return {
+            number: x for number, x in single if isinstance(x, CategoricalFeature) and not x.part
+        }
 
     @functools.cached_property
     def cross_dependencies(self) -> list[list[int]]:
@@ -228,7 +230,8 @@ class Schema:
         Args:
             chunk: The rows, with all of `columns`. `joined` adds those of the side tables.
             is_counted: Which of them the schema has been fitted to, or extended by.
-            value_ids: Those of `lookup_features`, if the caller has looked them up already.
+            value_ids: For `lookup_features`, the id of each of the column's `values`, if the caller
+                has looked them up already.
 
         Returns:
             CATEGORICAL: Each feature's own ids, of shape [rows, sum of `id_widths`].
