@@ -1,9 +1,9 @@
 """Shows a model's figures as text, at the end of `oarlock train` and for `oarlock evaluate`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from oarlock._base.checks import printable
-from oarlock._base.types import JsonObject
 
 _CLASS_METRIC_TITLES = {
     "auc": "AUC",
@@ -33,7 +33,7 @@ def summary_lines(result: Mapping[str, object]) -> list[str]:
     return lines
 
 
-def recommender_lines(figures: JsonObject, k: int) -> list[str]:
+def recommender_lines(figures: Mapping[str, Any], k: int) -> list[str]:
     """Returns a line for each metric, beside the popular items and a retrain's other model."""
     other = "retrained" if "retrained" in figures else "previous"
     rivals = {"popular": "popular items", other: f"{other} model"}
