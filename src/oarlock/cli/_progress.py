@@ -153,12 +153,18 @@ def _table_of_columns(job: Job) -> Table:
 
 def _describe_crosses(stage: Stage) -> str:
     schema = stage.schema
-    names = [schema.name_of_cross(cross) for cross in schema.crosses[:_SHOWN_CROSSES]]
-    if len(schema.crosses) > _SHOWN_CROSSES:
-        names.append("...")
+    crosses = schema.keyed_crosses
+    found = []
+    if schema.trees:
+        found.append(f"{len(schema.trees)} {'tree' if len(schema.trees) == 1 else 'trees'}")
+    if crosses:
+        names = [schema.name_of_cross(cross) for cross in crosses[:_SHOWN_CROSSES]]
+        if len(crosses) > _SHOWN_CROSSES:
+            names.append("...")
+        noun = "cross" if len(crosses) == 1 else "crosses"
+        found.append(f"{len(crosses)} {noun}: {'; '.join(names)}")
     verb = "Keeping" if stage.config.init_from else "Found"
-    noun = "cross" if len(schema.crosses) == 1 else "crosses"
-    return f"{verb} {len(schema.crosses)} {noun}: {'; '.join(names)}"
+    return f"{verb} {' and '.join(found)}"
 
 
 def _describe_model(stage: Stage, num_devices: int) -> str:

@@ -1,14 +1,11 @@
 import collections
-import contextlib
 
 import numpy as np
 
 import oarlock as ol
 from oarlock.data.cells import Cells
-from oarlock.data.sources import open_sources
-from oarlock.fitting._preparation import prepare_job, read_hints
-from oarlock.fitting.config import Config
 from oarlock.models.schema import CATEGORICAL, CROSSES, CountedCross, count_ids
+from tests.fitting.ingest.jobs import job_for
 
 
 def requests(usual_is_granted, rows=6000):
@@ -22,16 +19,6 @@ def requests(usual_is_granted, rows=6000):
     return columns | {"granted": logits > rng.logistic(size=rows)}
 
 
-@contextlib.contextmanager
-def job_for(table, **settings):
-    config = Config(label="granted", **settings)
-    with (
-        open_sources(table, read_hints(config)) as sources,
-        prepare_job(sources, [], config) as job,
-    ):
-        yield job
-
-
 def counted_crosses(schema):
     return {
         schema.name_of_cross(cross): number
@@ -41,14 +28,14 @@ def counted_crosses(schema):
 
 
 def test_pairs_that_tell_nothing_are_left_out():
-    with job_for(requests(usual_is_granted=False)) as job:
+    with job_for(requests(usual_is_granted=False), "granted") as job:
         assert not counted_crosses(job.first.schema)
         assert job.first.config.min_count == 2
 
 
 def test_a_training_row_is_not_in_its_own_count_and_an_update_adds_its_rows():
     table = requests(usual_is_granted=True)
-    with job_for(table, members=1) as job:
+    with job_for(table, "granted", members=1) as job:
         assert job.first.config.min_count == 1
         schema = job.first.schema
         number = counted_crosses(schema)["the count of resource x team"]

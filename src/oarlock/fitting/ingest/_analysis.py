@@ -1,24 +1,28 @@
-"""Completes a schema with what the labels show: the features' priors, the crosses, and leaks."""
+"""Completes a schema with what the labels show: the features' priors, crosses, trees and leaks."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.data.cells import Chunk, Floats, Integers, Mask, evenly_spaced, select_rows
-from oarlock.fitting.ingest import _rare_pairs
+from oarlock.fitting.ingest import _boosting, _rare_pairs
 from oarlock.fitting.ingest._cross_search import find_crosses
+from oarlock.fitting.ingest._drift import Drift
 from oarlock.fitting.ingest._effects import RandomEffects
 from oarlock.fitting.ingest._leaks import find_leaks
 from oarlock.models.heads import Head
 from oarlock.models.schema import (
+    AnyCross,
     CategoricalFeature,
     CountedCross,
     Cross,
     Factor,
     NumericFeature,
     Schema,
+    Split,
+    Tree,
 )
 
 #: The effects of list features are not measured, and are taken to be this large.
@@ -38,8 +42,10 @@ class Analysis(NamedTuple):
     prior_stds: list[float]
     #: The factors of each cross.
     crosses: list[list[Factor]]
-    #: Those of each cross that gives a count. They come last among the priors.
+    #: Those of each cross that gives a count. They follow the others among the priors.
     counted_crosses: list[list[Factor]]
+    #: The splits of each tree. Their priors come last.
+    trees: list[list[Split]]
     #: The columns that all but give the label away.
     leaks: list[str]
 
@@ -50,7 +56,7 @@ def analyse(
     weights: Floats,
     with_crosses: bool,
     periods: Integers | None = None,
-    transient_features: Collection[int] = (),
+    drift: Drift | None = None,
     with_rare_pairs: bool = False,
 ) -> Analysis:
     """Measures how the features of a schema go with its label.
@@ -59,9 +65,9 @@ def analyse(
         schema: Its crosses and priors, if it has any, are not looked at.
         sample: Rows that no model is validated on, since their labels are fitted here.
         weights: The weights of those rows.
-        with_crosses: Whether to search for crosses.
+        with_crosses: Whether to search for crosses and trees.
         periods: If the model is for later rows, a small number for each row's stretch of time.
-        transient_features: The features not to cross, since no later row will have their values.
+        drift: What is new in later rows. Features whose values will not return are not crossed.
         with_rare_pairs: Whether to try all pairs of ids, with their counts.
     """
     if not with_crosses:
@@ -72,10 +78,16 @@ def analyse(
     values = schema.encode_features(sample)
     levels = schema.discretize(values.ids, values.positions)
     factors = {}
+    splittable = []
     if with_crosses:
-        crossable = [x for x in _crossable_factors(schema) if x.feature not in transient_features]
+        drift = drift or Drift()
+        transient = drift.transient_features(schema)
+        crossable = [x for x in _crossable_factors(schema) if x.feature not in transient]
         factors = {factor: levels[factor.feature] // factor.coarseness for factor in crossable}
-    rows = _Rows(levels, values.item_weights, factors, weights, periods)
+        # A tree has no leaf for a new value, so it keeps to features whose values all return.
+        changing = transient | drift.hidden_features(schema)
+        splittable = [n for n, x in enumerate(levels) if x.ndim == 1 and n not in changing]
+    rows = _Rows(levels, values.item_weights, factors, splittable, weights, periods)
     labels = schema.head.encode_rows(sample).reshape(len(weights), -1)
     findings = []
     for head, own in zip(schema.head.parts, labels.T, strict=True):
@@ -88,10 +100,15 @@ def analyse(
     crosses = _largest(found.crosses for found in findings)
     counted = _largest(found.counted_crosses for found in findings)
     of_features = np.max([found.feature_stds for found in findings], axis=0)
-    stds = np.maximum([*of_features, *crosses.values(), *counted.values()], _MIN_PRIOR_STD)
+    trees = [tree for found in findings for tree in found.trees]
+    stds = [*of_features, *crosses.values(), *counted.values(), *(x.prior_std for x in trees)]
     leaks = list(dict.fromkeys(column for found in findings for column in found.leaks))
     return Analysis(
-        stds.round(3).tolist(), list(map(list, crosses)), list(map(list, counted)), leaks
+        prior_stds=np.maximum(stds, _MIN_PRIOR_STD).round(3).tolist(),
+        crosses=list(map(list, crosses)),
+        counted_crosses=list(map(list, counted)),
+        trees=[tree.splits for tree in trees],
+        leaks=leaks,
     )
 
 
@@ -102,6 +119,8 @@ class _Rows(NamedTuple):
     item_weights: list[Floats]
     #: What may be crossed, with each row's level.
     factors: dict[Factor, Integers]
+    #: The numbers of the features that trees may split on.
+    splittable: list[int]
     weights: Floats
     periods: Integers | None
 
@@ -110,6 +129,7 @@ class _Rows(NamedTuple):
             [levels[is_chosen] for levels in self.levels],
             [weights[is_chosen] for weights in self.item_weights],
             {factor: levels[is_chosen] for factor, levels in self.factors.items()},
+            self.splittable,
             self.weights[is_chosen],
             None if self.periods is None else self.periods[is_chosen],
         )
@@ -121,6 +141,7 @@ class _Findings(NamedTuple):
     feature_stds: Floats
     crosses: dict[tuple[Factor, ...], float]
     counted_crosses: dict[tuple[Factor, ...], float]
+    trees: list[_boosting.FoundTree]
     leaks: list[str]
 
 
@@ -151,8 +172,16 @@ def _analyse_label(
     for pair in pairs:
         crosses.setdefault(pair, _rare_pairs.PAIR_STD)
     counted = dict.fromkeys(pairs, _rare_pairs.COUNT_STD)
+
+    trees = []
+    # The fits lack the rare pairs, so trees would get credit for what those explain.
+    if rows.splittable and not pairs and len(labels) <= _boosting.MAX_ROWS:
+        numeric = {n: levels[n] for n in rows.splittable if n >= len(schema.categorical)}
+        categorical = {n: levels[n] for n in rows.splittable if n not in numeric}
+        max_trees = _boosting.MAX_TREES // len(schema.head.parts)
+        trees = _boosting.find_trees(fits, numeric, categorical, rows.periods, max_trees)
     leaks = find_leaks(schema, levels, rows.item_weights, targets)
-    return _Findings(of_features, crosses, counted, leaks)
+    return _Findings(of_features, crosses, counted, trees, leaks)
 
 
 def _largest(
@@ -167,7 +196,7 @@ def _largest(
 
 def apply_analysis(schema: Schema, sample: Chunk, analysis: Analysis) -> Schema:
     """Returns the schema with its priors, and with crosses that know the sample's combinations."""
-    crosses: list[Cross | CountedCross] = []
+    crosses: list[AnyCross] = []
     if analysis.crosses:
         values = schema.encode_features(sample)
         levels = schema.discretize(values.ids, values.positions)
@@ -176,6 +205,7 @@ def apply_analysis(schema: Schema, sample: Chunk, analysis: Analysis) -> Schema:
             crosses.append(Cross.fit([Factor(*factor) for factor in factors], levels, prior_std))
         for factors in analysis.counted_crosses:
             crosses.append(CountedCross.fit([Factor(*factor) for factor in factors], levels))
+    crosses += [Tree([Split(*split) for split in splits]) for splits in analysis.trees]
     return dataclasses.replace(schema, crosses=crosses, prior_stds=analysis.prior_stds)
 
 

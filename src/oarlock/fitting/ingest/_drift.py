@@ -81,12 +81,12 @@ class Drift:
     def transient_features(self, schema: Schema) -> set[int]:
         """Returns the features whose values no later row has, so that their crosses are useless."""
         always_new = {n for n, share in enumerate(self.new_shares) if share >= _ALWAYS_NEW_SHARE}
-        transient = set(always_new)
-        for number, feature in enumerate(schema.numeric):
-            counts_new = isinstance(feature, FrequencyFeature) and feature.source in always_new
-            if number in self.trending or counts_new:
-                transient.add(len(schema.categorical) + number)
-        return transient
+        trending = {len(schema.categorical) + number for number in self.trending}
+        return _with_frequencies(always_new, schema) | trending
+
+    def hidden_features(self, schema: Schema) -> set[int]:
+        """Returns the features whose values training sometimes hides, with their frequencies."""
+        return _with_frequencies(np.flatnonzero(self.new_shares).tolist(), schema)
 
     def hiding_rates(self, schema: Schema) -> Floats:
         """Returns how often training hides the value of each single-valued feature."""
@@ -139,6 +139,15 @@ def calendar_day_features(schema: Schema, column: str | None) -> Mask:
         for feature in schema.categorical[: schema.num_single]
     ]
     return np.array(is_day, bool)
+
+
+def _with_frequencies(categorical: Collection[int], schema: Schema) -> set[int]:
+    """Adds the numbers of the features that count the values of these."""
+    return set(categorical) | {
+        number
+        for number, feature in enumerate(schema.numeric, len(schema.categorical))
+        if isinstance(feature, FrequencyFeature) and feature.source in categorical
+    }
 
 
 def _excess(unknown: Floats, usually_unknown: Floats) -> list[float]:

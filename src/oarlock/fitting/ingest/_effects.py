@@ -29,6 +29,8 @@ _MAX_LOGIT_STEP = 1.5
 _MIN_NOISE_VARIANCE = 0.04
 #: The variance of the noise that the regression head's loss assumes.
 _ASSUMED_NOISE_VARIANCE = 4
+#: What is added to a model must gain this many standard errors on held-out rows.
+_MIN_STANDARD_ERRORS = 2
 SWEEPS = 6
 
 
@@ -42,6 +44,11 @@ def dense_ids(levels: Integers) -> DenseIds:
 def effective_weights(weights: Floats) -> Floats:
     """Rescales weights to sum to Kish's effective sample size, as unequal ones tell less."""
     return weights * weights.sum() / _dot(weights, weights)
+
+
+def is_significant(gains: Floats) -> bool:
+    """Returns whether held-out rows' gains in log-likelihood add up to more than luck would."""
+    return bool(gains.sum() > _MIN_STANDARD_ERRORS * gains.std() * np.sqrt(len(gains)))
 
 
 def _dot(first: Floats, second: Floats) -> float:
@@ -68,6 +75,10 @@ class RandomEffects:
         periods: If the rows are dated, a small number for each row's stretch of time. A feature's
             `gain` then counts only what it tells of rows in other periods, as one day's weather
             tells nothing of the next.
+
+    Attributes:
+        slopes: Each row's derivative of the log-likelihood by its prediction, times its weight.
+        curvatures: The negative of the second derivative, likewise.
     """
 
     def __init__(
@@ -101,9 +112,9 @@ class RandomEffects:
         given = [(ids, variance, np.zeros(ids.max() + 1)) for ids, variance in terms]
         for _ in range(sweeps):
             for ids, variance, effects in given:
-                slope = np.bincount(ids, self._slopes) - effects / variance
-                step = slope / (np.bincount(ids, self._curvatures) + 1 / variance)
-                effects += self._take_step(ids, step)
+                slope = np.bincount(ids, self.slopes) - effects / variance
+                step = slope / (np.bincount(ids, self.curvatures) + 1 / variance)
+                effects += self.take_step(ids, step)
 
     def losses(self, like: "RandomEffects") -> Floats:
         """Returns each row's loss in nats, fitted or not, with the weights and noise of `like`."""
@@ -143,15 +154,15 @@ class RandomEffects:
 
     def gain(self, ids: DenseIds) -> float:
         """Returns what a new feature with these ids would add to the log-likelihood, in nats."""
-        term = self._estimate(ids, self._slopes, _INITIAL_VARIANCE)
+        term = self._estimate(ids, self.slopes, _INITIAL_VARIANCE)
         if self._periods is None:
             return term.gain
         # From here on, an id's parts are its periods, and not its rows.
         num_periods = int(self._periods.max()) + 1
         cells = ids * num_periods + self._periods
         num_cells = (ids.max() + 1) * num_periods
-        slopes = np.bincount(cells, self._slopes, num_cells).reshape(-1, num_periods)
-        curvatures = np.bincount(cells, self._curvatures, num_cells).reshape(-1, num_periods)
+        slopes = np.bincount(cells, self.slopes, num_cells).reshape(-1, num_periods)
+        curvatures = np.bincount(cells, self.curvatures, num_cells).reshape(-1, num_periods)
         pairs = _PairSums.from_sums(
             slopes.sum(1), (slopes**2).sum(1), curvatures.sum(1), (curvatures**2).sum(1)
         )
@@ -168,12 +179,12 @@ class RandomEffects:
     def _refit(self, number: int) -> None:
         ids = self._ids[number]
         old = self._terms[number]
-        slopes_without_it = self._slopes + self._curvatures * old.effects.take(ids)
+        slopes_without_it = self.slopes + self.curvatures * old.effects.take(ids)
         new = self._estimate(ids, slopes_without_it, old.variance)
-        step = self._take_step(ids, new.effects - old.effects)
+        step = self.take_step(ids, new.effects - old.effects)
         self._terms[number] = new._replace(effects=old.effects + step)
 
-    def _take_step(self, ids: DenseIds, step: Floats) -> Floats:
+    def take_step(self, ids: DenseIds, step: Floats) -> Floats:
         """Changes a feature's effects by a step, or by as much of it as is safe and is returned."""
         if self._is_binary:
             step = step.clip(-_MAX_LOGIT_STEP, _MAX_LOGIT_STEP)
@@ -187,20 +198,20 @@ class RandomEffects:
             # NumPy's exp is several times as fast in float32.
             odds_against = np.exp(-self._predictions.clip(-15, 15), dtype=np.float32)
             probabilities = 1 / np.add(1, odds_against, dtype=np.float64)
-            self._slopes = (self._target - probabilities) * self._weights
-            self._curvatures = probabilities * (1 - probabilities) * self._weights
+            self.slopes = (self._target - probabilities) * self._weights
+            self.curvatures = probabilities * (1 - probabilities) * self._weights
         else:
             errors = self._target - self._predictions
             noise_variance = np.average(np.square(errors), weights=self._weights)
             self._noise_precision = 1 / max(noise_variance, _MIN_NOISE_VARIANCE)
-            self._slopes = errors * self._noise_precision * self._weights
-            self._curvatures = self._noise_precision * self._weights
-        self._squared_curvatures = np.square(self._curvatures)
+            self.slopes = errors * self._noise_precision * self._weights
+            self.curvatures = self._noise_precision * self._weights
+        self._squared_curvatures = np.square(self.curvatures)
 
     def _estimate(self, ids: DenseIds, slopes: Floats, variance: float) -> _Term:
         """Estimates a feature's variance, starting from the given one, and then its effects."""
         slope = np.bincount(ids, slopes)
-        curvature = np.bincount(ids, self._curvatures)
+        curvature = np.bincount(ids, self.curvatures)
         pairs = _PairSums.from_sums(
             slope,
             np.bincount(ids, np.square(slopes)),

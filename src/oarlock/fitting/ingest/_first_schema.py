@@ -113,13 +113,12 @@ def _analyse_labels(dataset: Dataset, schema: Schema, drift: Drift) -> Analysis:
     if holdout.timeline is not None and holdout.kind == "latest":
         periods = holdout.timeline.periods(sample.cells[holdout.timeline.column])
     with_crosses = resolved(dataset.config.crosses)
-    transient = drift.transient_features(schema)
     # Counts are taken from the sample, and of dated rows they would count the future too.
     with_pairs = holdout.timeline is None and len(dataset.sample.folds) == dataset.store.rows
     # One process decides, since sums of floats may differ between two kinds of CPU.
     fields = first_of(
         lambda: analyse(
-            schema, sample.cells, sample.weights, with_crosses, periods, transient, with_pairs
+            schema, sample.cells, sample.weights, with_crosses, periods, drift, with_pairs
         )
     )
     return Analysis(*fields)

@@ -22,6 +22,7 @@ from oarlock.fitting.ingest._row_counts import RowCounts
 from oarlock.models.schema import (
     CROSSES,
     UNKNOWN_ID,
+    AnyCross,
     CategoricalFeature,
     CountedCross,
     Cross,
@@ -174,9 +175,9 @@ def _with_values(
 
 def _grow_crosses(
     schema: Schema, past_counts: HostArray, chunks: Iterable[Chunk]
-) -> list[Cross | CountedCross]:
+) -> list[AnyCross]:
     """Extends the crosses of a schema whose features have been extended already."""
-    plain = [x.counted if isinstance(x, CountedCross) else x for x in schema.crosses]
+    plain = [x.counted if isinstance(x, CountedCross) else x for x in schema.keyed_crosses]
     counts_by_cross: list[list[tuple[HostArray, HostArray]]] = [[] for _ in plain]
     for chunk in chunks:
         values = schema.encode_features(chunk)
@@ -184,15 +185,18 @@ def _grow_crosses(
         for cross, partial_counts in zip(plain, counts_by_cross, strict=True):
             partial_counts.append(np.unique(cross.hash(levels), return_counts=True))
 
-    crosses: list[Cross | CountedCross] = []
-    for old, rows, parts in zip(schema.crosses, schema.cross_rows, counts_by_cross, strict=True):
+    crosses: list[AnyCross] = []
+    for old, rows, parts in zip(
+        schema.keyed_crosses, schema.cross_rows, counts_by_cross, strict=False
+    ):
         keys, counts = map(np.concatenate, zip(*parts, strict=True))
         if isinstance(old, CountedCross):
             cross, totals = _grow_cross(old.counted, np.array(old.counts), keys, counts)
             crosses.append(CountedCross(cross, totals.astype(int).tolist()))
         else:
             crosses.append(_grow_cross(old, past_counts[rows][1:], keys, counts)[0])
-    return crosses
+    # A tree has had a row for each of its leaves from the start.
+    return [*crosses, *schema.trees]
 
 
 def _grow_cross(
@@ -227,7 +231,7 @@ def _old_ids(before: IdFeature, after: IdFeature) -> Integers:
     return np.arange(before.num_ids)
 
 
-def _old_cross_ids(before: Cross | CountedCross, after: Cross | CountedCross) -> Integers:
+def _old_cross_ids(before: AnyCross, after: AnyCross) -> Integers:
     if isinstance(before, Cross) and isinstance(after, Cross):
         return _old_positions(before.keys, after.keys)
     return np.arange(before.num_ids)

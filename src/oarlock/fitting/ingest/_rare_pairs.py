@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.data.cells import Floats, Integers
 from oarlock.data.threads import in_parallel
-from oarlock.fitting.ingest._effects import DenseIds, RandomEffects, dense_ids
+from oarlock.fitting.ingest._effects import DenseIds, RandomEffects, dense_ids, is_significant
 from oarlock.models.schema import Factor, count_ids
 
 #: With more rows than this, the greedy search has enough to go by.
@@ -29,8 +29,6 @@ _MIN_IDS = 30
 _MIN_REPEATED_SHARE = 0.1
 _FOLDS = 3
 _SWEEPS = 4
-#: The pairs must gain this many standard errors.
-_MIN_GAIN = 2
 
 
 class _Pair(NamedTuple):
@@ -65,8 +63,7 @@ def find_rare_pairs(fit: RandomEffects, ids: Mapping[Factor, Integers]) -> list[
         return losses[0] - losses[1]
 
     gains = np.concatenate(in_parallel(held_out_gains, range(_FOLDS)))
-    is_earned = gains.sum() > _MIN_GAIN * gains.std() * np.sqrt(len(gains))
-    return [pair.factors for pair in pairs] if is_earned else []
+    return [pair.factors for pair in pairs] if is_significant(gains) else []
 
 
 def _candidates(fit: RandomEffects, levels: Mapping[Factor, Integers]) -> list[_Pair]:

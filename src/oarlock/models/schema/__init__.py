@@ -20,6 +20,7 @@ from oarlock.models.schema._schema import (
     ITEM_WEIGHTS,
     POSITIONS,
     UNUSED_TABLE,
+    AnyCross,
     Encoded,
     IdFeature,
     PositionFeature,
@@ -32,16 +33,19 @@ from oarlock.models.schema._storage import (
     schema_from_json,
     schema_to_json,
 )
+from oarlock.models.schema._trees import MAX_SPLIT_LEVELS, Split, Tree
 
 __all__ = [
     "CATEGORICAL",
     "CROSSES",
     "FORMAT_VERSION",
     "ITEM_WEIGHTS",
+    "MAX_SPLIT_LEVELS",
     "NO_ROW",
     "POSITIONS",
     "UNKNOWN_ID",
     "UNUSED_TABLE",
+    "AnyCross",
     "CategoricalFeature",
     "CountedCross",
     "Coverage",
@@ -58,7 +62,9 @@ __all__ = [
     "PositionFeature",
     "Schema",
     "SideTable",
+    "Split",
     "TextIndex",
+    "Tree",
     "ValueAudit",
     "count_ids",
     "joined",

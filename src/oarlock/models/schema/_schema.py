@@ -23,11 +23,13 @@ from oarlock.models.schema._names import distinct_names, name_of_feature
 from oarlock.models.schema._numeric import FrequencyFeature, NumericFeature
 from oarlock.models.schema._padding import FeatureIds
 from oarlock.models.schema._side_tables import Join, SideTable, joined
+from oarlock.models.schema._trees import Forest, Tree
 
 IdFeature: TypeAlias = Annotated[
     CategoricalFeature | DeclaredFeature, pydantic.Field(discriminator="kind")
 ]
 PositionFeature: TypeAlias = NumericFeature | FrequencyFeature
+AnyCross: TypeAlias = Cross | CountedCross | Tree
 #: Arrays with a first axis of rows. `Schema.encode` describes them.
 Encoded: TypeAlias = dict[str, HostArray]
 
@@ -79,7 +81,7 @@ class Schema:
     head: Annotated[StoredHead | JointHead, pydantic.Field(alias="label")]
     categorical: Annotated[list[IdFeature], pydantic.Field(alias="views")]
     numeric: Annotated[list[PositionFeature], pydantic.Field(alias="curves")]
-    crosses: list[Cross | CountedCross] = field(default_factory=list)
+    crosses: list[AnyCross] = field(default_factory=list)
     prior_stds: Annotated[list[float], pydantic.Field(alias="spreads")] = field(
         default_factory=list
     )
@@ -134,6 +136,16 @@ class Schema:
         }
 
     @functools.cached_property
+    def keyed_crosses(self) -> list[Cross | CountedCross]:
+        """The crosses that have a key for each of their combinations, which are all but trees."""
+        return [cross for cross in self.crosses if not isinstance(cross, Tree)]
+
+    @functools.cached_property
+    def trees(self) -> list[Tree]:
+        """The crosses that are trees. They come after all others."""
+        return [cross for cross in self.crosses if isinstance(cross, Tree)]
+
+    @functools.cached_property
     def cross_dependencies(self) -> list[list[int]]:
         """For each cross, the numbers of the categorical features whose ids it depends on."""
         dependencies = []
@@ -157,7 +169,7 @@ class Schema:
             return feature.column
         return " and ".join(feature.columns)
 
-    def name_of_cross(self, cross: Cross | CountedCross) -> str:
+    def name_of_cross(self, cross: AnyCross) -> str:
         """Returns a phrase such as "user x the hour of time"."""
         name = " x ".join(self.name_of(factor.feature) for factor in cross.factors)
         return f"the count of {name}" if isinstance(cross, CountedCross) else name
@@ -242,7 +254,9 @@ class Schema:
         rows = count_rows(chunk)
         values = self.encode_features(chunk, value_ids)
         levels = self.discretize(values.ids, values.positions) if self.crosses else []
-        cross_ids = _map(lambda cross: cross.encode(levels, is_counted), self.crosses, rows)
+        cross_ids = _map(lambda cross: cross.encode(levels, is_counted), self.keyed_crosses, rows)
+        if self.trees:
+            cross_ids.append(self._forest.encode(levels))
         return {
             CATEGORICAL: _stack(values.ids, rows, np.int32),
             CROSSES: _stack(cross_ids, rows, np.int32) + self.cross_offsets[:-1].astype(np.int32),
@@ -289,6 +303,10 @@ class Schema:
     def is_unknown(self, encoded: Encoded) -> Mask:
         """Returns whether each value has no row of its own, of shape [rows, `num_single`]."""
         return encoded[CATEGORICAL][:, : self.num_single] == UNKNOWN_ID
+
+    @functools.cached_property
+    def _forest(self) -> Forest:
+        return Forest(self.trees)
 
     def _feature(self, number: int) -> IdFeature | PositionFeature:
         if number < len(self.categorical):
