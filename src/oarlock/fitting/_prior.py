@@ -132,6 +132,7 @@ def _measure_curvatures(
     batch = ranker.shuffled(rows, _PROBE_ROWS, epoch=0, convert=dict)[0]
     # With one shape for all data, the program comes from the compilation cache.
     batch = jax.tree.map(lambda x: x[np.arange(_PROBE_ROWS) % len(x)], batch)
+    # Only the batch's rows are stacked, since `Layout.stacked` would copy the whole tables.
     by_stack: dict[str, list[HostArray]] = {}
     for given in inputs:
         ids = batch[CATEGORICAL][:, given.ids]

@@ -17,7 +17,7 @@ from oarlock._base import remote
 from oarlock._base.types import JsonObject
 from oarlock.data.broadcasting import is_column
 from oarlock.data.cells import Cells, Chunk, Floats
-from oarlock.data.in_memory import as_chunk, is_stream
+from oarlock.data.in_memory import is_stream
 from oarlock.data.sources import Data
 from oarlock.fitting import _explanation
 from oarlock.fitting.config import Config
@@ -139,8 +139,7 @@ class Model(ReadyModel):
     def _read(self, rows: Data) -> Iterable[Chunk]:
         if _names_files(rows) or is_stream(rows):
             return scoring.read(self, rows)
-        schema = self.schema
-        return [as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)]
+        return [self._as_chunk(rows)]
 
 
 #: A `Model`, or a `Recommender` for a log of events. The data or the folder decides which.

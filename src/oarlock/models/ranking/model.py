@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, PyTree
-from oarlock.data.cells import Cells, Floats, count_rows
+from oarlock.data.cells import Cells, Chunk, Floats, count_rows
 from oarlock.data.in_memory import TableLike, as_chunk, is_stream
 from oarlock.models.activations import softmax
 from oarlock.models.heads import Head, JointHead
@@ -243,7 +243,7 @@ class ReadyModel:
                 parts = itertools.chain([batches.schema.empty_table()], batches)
                 return np.concatenate([self._outputs_for(part) for part in parts], dtype=np.float32)
         schema = self.schema
-        chunk = as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)
+        chunk = self._as_chunk(rows)
         if not count_rows(chunk):
             return np.zeros((0, self.schema.head.num_outputs))
         chunk = schema.joined(chunk)
@@ -255,6 +255,10 @@ class ReadyModel:
         else:
             self._coverage.add(chunk, encoded)
         return self.outputs(encoded)
+
+    def _as_chunk(self, rows: TableLike) -> Chunk:
+        schema = self.schema
+        return as_chunk(rows, schema.request_columns, schema.list_columns, schema.notations)
 
     def _look_up(self, encoded: Encoded, rows: NDArray[np.intp]) -> dict[str, PyTree]:
         """Returns the network's batch for some of the encoded rows."""
