@@ -18,6 +18,7 @@ from tests.embedding.kernels.cuda import emulator
 pytest_plugins = [
     "pytester",
     "tests.compiling",
+    "tests.lowering",
     "tests.selection",
     "tests.embedding.kernels.cuda.plugin",
 ]

@@ -4,7 +4,6 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 import oarlock as ol
-from tests.embedding.lowering import shared_mlir_context  # noqa: F401
 
 
 @pytest.fixture

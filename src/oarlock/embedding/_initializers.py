@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.random import define_prng_impl, threefry_prng_impl
 from jax.typing import DTypeLike
@@ -64,8 +65,13 @@ _POSITIONAL = define_prng_impl(
 
 def table_seed(key: Array, table: str) -> Array:
     """Returns two random words that depend on a table's name, and not on the other tables."""
-    named = jax.random.fold_in(key, jnp.uint32(zlib.crc32(table.encode())))
-    return jax.random.bits(named, (2,), jnp.uint32)
+    return _seed_of(key, np.uint32(zlib.crc32(table.encode())))
+
+
+@jax.jit
+def _seed_of(key: Array, name_checksum: Array) -> Array:
+    # As one program, this compiles in half the time that its five operations take one by one.
+    return jax.random.bits(jax.random.fold_in(key, name_checksum), (2,), jnp.uint32)
 
 
 def positional_key(seed: Array, origin: _Origin = _WHOLE_TABLE) -> Array:
@@ -87,8 +93,7 @@ class Initializer:
     @functools.cached_property
     def is_elementwise(self) -> bool:
         """Whether some of its values can be computed without the others."""
-        key = jax.random.key(0, impl=_POSITIONAL)
-        return self.shape != (1, 1) and is_elementwise(self._whole_table, key)
+        return self.shape != (1, 1) and is_elementwise(self._whole_table, _abstract_key())
 
     @property
     def block_rows(self) -> int:
@@ -156,7 +161,7 @@ class Initializer:
             return id(self._function), self.shape
         dim = self.shape[1]
         draw_two_rows = jax.make_jaxpr(lambda key: resized(self._whole_table, key, (2, dim)))
-        closed = draw_two_rows(jax.random.key(0, impl=_POSITIONAL))
+        closed = draw_two_rows(_abstract_key())
         if closed.consts:
             return id(self._function), self.shape
         return id(self._function), self.block_rows, str(closed)
@@ -166,6 +171,12 @@ class Initializer:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Initializer) and other._program == self._program
+
+
+@functools.cache
+def _abstract_key() -> Array:
+    """Returns the shape and type of a positional key. Tracing needs no more than that."""
+    return jax.eval_shape(lambda: jax.random.key(0, impl=_POSITIONAL))
 
 
 def size_class(rows: int) -> int:

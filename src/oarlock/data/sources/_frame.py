@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oarlock.data import in_memory
 from oarlock.data.cells import ArrowColumn
@@ -31,6 +32,13 @@ class FrameSource(Source):
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.columns).encode())
         for key in self._keys:
+            for part in _contents(str(key), self._table[key]):
+                digest.update(part)
+        return digest.hexdigest()
+
+    def digest_of_version_2(self) -> str:
+        digest = hashlib.sha256(repr(self.columns).encode())
+        for key in self._keys:
             for value in self._table[key]:
                 digest.update(repr(value).encode())
         return digest.hexdigest()
@@ -51,3 +59,19 @@ class FrameSource(Source):
         keys = [self._keys[position] for position in positions]
         arrays = [to_arrow(str(key), self._table[key]) for key in keys]
         return Block(len(arrays[0]), arrays)
+
+
+def _contents(name: str, values: in_memory.ColumnLike) -> Iterator[bytes]:
+    """Yields a column as bytes that depend on its values, and not on how they lie in memory."""
+    try:
+        array = in_memory.as_lossless_array(name, values)
+        spelled = pa.chunked_array(array.cast(pa.large_string())).combine_chunks()
+    except (TypeError, pa.ArrowException):
+        # Arrow cannot spell lists, nor the objects of a column that may well be ignored.
+        yield from (repr(value).encode() for value in values)
+        return
+    yield pc.binary_length(spelled).fill_null(-1).to_numpy().tobytes()
+    whole = pa.LargeListArray.from_arrays(
+        [0, len(spelled) - spelled.null_count], spelled.drop_null()
+    )
+    yield pc.binary_join(whole, pa.scalar("", pa.large_string()))[0].as_buffer()

@@ -1,4 +1,4 @@
-"""Lets the programs of several tests share one MLIR context, for a `conftest.py` to import.
+"""A pytest plugin that lets the programs of several tests share one MLIR context.
 
 JAX makes a context for each program and loads every dialect into it. For the small programs of
 these tests, that is almost a third of the time that lowering takes. The programs stay the same.

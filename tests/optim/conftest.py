@@ -1,1 +1,0 @@
-from tests.embedding.lowering import shared_mlir_context  # noqa: F401
