@@ -213,7 +213,7 @@ def test_a_list_is_its_items_with_bars_between(tmp_path):
 
 def test_a_nested_column_is_refused_with_the_way_out(tmp_path):
     pq.write_table(pa.table({"tags": [[[1, 2]]]}), tmp_path / "t.parquet")
-    with pytest.raises(ValueError, match=r"'tags'.*--ignore"):
+    with pytest.raises(ValueError, match=r"'tags'.*ignore="):
         read(tmp_path / "t.parquet")
 
 

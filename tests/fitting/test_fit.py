@@ -1,5 +1,8 @@
 """`oarlock.fit`. Compiling is slow, so each model is tried with one head and one kind of input."""
 
+import json
+import warnings
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -116,10 +119,45 @@ def test_a_mistake_names_the_way_out():
         ({"modle": "fm"}, "Did you mean 'model'"),
         ({"model": "xgboost"}, "'linear', 'fm', 'deepfm', 'dlrm' or 'dcnv2'"),
         ({"weight": "x"}, "the weight 'x' is 'a' in data row 1"),
-        ({"split": "latest"}, "--split-by"),
+        ({"split": "latest"}, "with split_by="),
         ({"split_by": "x", "split": "latest"}, "cannot be ordered by 'x'"),
         ({"split_by": "x", "validation": table}, "not both"),
         ({"task": "regression", "negative_rate": 0.5}, "is for two classes"),
     ]:
         with pytest.raises(ValueError, match=message):
             ol.fit(table, "y", **settings)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "flags", "in_python", "in_command"),
+    [
+        (
+            {"split": "groups"},
+            ["--split=groups"],
+            "split='groups' needs a column. Name it with split_by=.",
+            "--split groups needs a column. Name it with --split-by.",
+        ),
+        ({"task": "ranking"}, ["--task=ranking"], "task is 'ranking'.", "--task is 'ranking'."),
+    ],
+)
+def test_an_error_names_the_keyword_or_the_flag(
+    oarlock, tmp_path, keywords, flags, in_python, in_command
+):
+    path = tmp_path / "rows.csv"
+    path.write_text("shop,sold\n" + "a,1\nb,0\n" * 50)
+    output = oarlock("train", path, "--label=sold", "--out", tmp_path / "run", *flags, status=2)
+    assert output.err.startswith(f"Error: {in_command}")
+    with pytest.raises(ValueError) as raised:
+        ol.fit(path, "sold", **keywords)
+    assert str(raised.value).startswith(in_python)
+
+
+def test_the_logged_training_loss_counts_the_members_that_hold_a_row_out(tmp_path):
+    # Nothing predicts a coin, so every member's loss is that of even odds.
+    rng = np.random.default_rng(0)
+    table = {"shop": rng.integers(0, 6, 2000), "heads": rng.random(2000) < 0.5}
+    with warnings.catch_warnings(action="ignore"):
+        ol.fit(table, "heads", model="linear", epochs=1, validation_fraction=0.25, out=tmp_path)
+    records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    losses = [record["loss"] for record in records if record["split"] == "train"]
+    assert losses and losses == pytest.approx([np.log(2)] * len(losses), abs=0.02)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import oarlock
-from oarlock._base import notices
+from oarlock._base import notices, options
 from oarlock.cli import (
     _devices,
     _launch,
@@ -65,7 +65,7 @@ def run(arguments: list[str], is_worker: bool) -> None:
     # Users' names are printed, and the terminal's encoding may lack their letters.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with as_user_error(), notices.shown_by(note):
+    with as_user_error(), notices.shown_by(note), options.named_as_flags():
         _app(arguments, prog_name="oarlock", obj=Invocation(arguments, is_worker))
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oarlock._base.options import option
 from oarlock.data.cells import Chunk
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.scratch import ScratchFile
@@ -340,7 +341,7 @@ def _check_both_sides_have_rows(dataset: Dataset, examples: Examples) -> None:
         if dataset.holdout.kind == "random" and not dataset.config.weight_is_count:
             raise ValueError(
                 "One of the label's classes has a single row, so none can be held out for "
-                "validation. Add rows, or pass --eval."
+                f"validation. Add rows, or pass {option('validation')}."
             )
         label = dataset.head.columns[0]
         raise ValueError(

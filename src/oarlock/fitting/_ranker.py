@@ -207,7 +207,9 @@ class Ranker:
             network(batch[_VECTORS], batch[POSITIONS]), batch[LABEL][:, None]
         )
         is_held_out = batch[FOLD][:, None] == jnp.arange(losses.shape[1])[None]
-        return batch[WEIGHT] * jnp.where(is_held_out, 0, losses).mean(1)
+        # Those losses still count in the logged figure, which would otherwise be too low.
+        losses = jnp.where(is_held_out, jax.lax.stop_gradient(losses), losses)
+        return batch[WEIGHT] * losses.mean(1)
 
     def _validation_loss(self, network: Network, batch: Batch) -> tuple[Array, tuple[Array, ...]]:
         """Returns each row's loss, and the arguments of `Evaluator.update`."""

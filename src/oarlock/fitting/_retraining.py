@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from oarlock._base import notices
 from oarlock._base.checks import difference
+from oarlock._base.options import option
 from oarlock._base.types import Json, JsonObject
 from oarlock.data.sources import Source
 from oarlock.fitting.config import Config
@@ -64,7 +65,7 @@ def inherit_settings(asked: Config, parent: RunFolder) -> Config:
     if change is not None:
         raise ValueError(
             f"{parent.location} has {change}, and its weights fit nothing else. Leave that setting "
-            "out, or train without --init-from."
+            f"out, or train without {option('init_from')}."
         )
     config = asked.replace(**fixed).with_defaults(**old.model_dump(include=_INHERITED))
     if config.weight == old.weight:
@@ -130,7 +131,7 @@ def find_repeated_files(
         names += f" and {len(repeated) - 1:,} more of the files"
     problem = f"{parent.location} has already learned from {names}, whose rows would count twice"
     if len(repeated) == len(files):
-        raise ValueError(f"{problem}. Give it new rows, or train without --init-from.")
+        raise ValueError(f"{problem}. Give it new rows, or train without {option('init_from')}.")
     notices.inform(f"{problem}. They are skipped.")
     return repeated
 

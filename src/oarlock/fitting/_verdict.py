@@ -1,5 +1,6 @@
 """Decides whether a retrain's model takes the place of the previous one."""
 
+from oarlock._base.options import option
 from oarlock._base.types import JsonObject
 from oarlock.fitting.job import Job
 from oarlock.models.evaluation import CRITERION_TITLES, GAIN, GAIN_ERROR, PREVIOUS_PREFIX
@@ -42,7 +43,7 @@ def reason_to_keep_previous(job: Job, best: JsonObject, has_suspect_labels: bool
     return (
         f"the previous model is kept, since retraining found nothing in these labels: its {title} "
         f"is {best[metric]:#.4g}, and their own mean's {of_constant:#.4g}. If the data has really "
-        "changed, train without --init-from."
+        f"changed, train without {option('init_from')}."
     )
 
 

@@ -15,6 +15,7 @@ from pydantic import Field, PositiveInt
 
 from oarlock._base import remote
 from oarlock._base.checks import check_format_version
+from oarlock._base.options import option
 from oarlock._base.types import JsonObject
 from oarlock.data.spelling import folded_name
 from oarlock.fitting._invalid_settings import describe_invalid
@@ -193,6 +194,9 @@ class Config(pydantic.BaseModel, extra="forbid", frozen=True, strict=True, allow
             parts = [str(part) for part in details["loc"]]
             name = ".".join(part for part in parts if "[" not in part and part != "str")
             known = Declaration.model_fields if "." in name else cls.model_fields
+            if not prefix and name in known:
+                # The value is not from a file, so it was given as a flag or a keyword.
+                name = option(name).removesuffix("=")
             raise ValueError(prefix + describe_invalid(details, name, known)) from None
 
 

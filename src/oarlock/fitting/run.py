@@ -18,6 +18,7 @@ import jax
 from jax.sharding import Mesh
 
 from oarlock._base import notices
+from oarlock._base.options import option
 from oarlock._base.remote import Location
 from oarlock._base.types import Json, JsonObject
 from oarlock.data.sources import Data, ReadHints, Source, open_sources
@@ -425,5 +426,6 @@ def _explaining_divergence(trainer: Trainer) -> Iterator[None]:
         yield
     except FloatingPointError:
         raise ValueError(
-            f"Training diverged after step {trainer.step}. Lower the learning rates in a --config."
+            f"Training diverged after step {trainer.step}. Lower the settings table_learning_rate "
+            f"and dense_learning_rate, for example in a file for {option('config')}."
         ) from None

@@ -16,6 +16,7 @@ import tomli_w
 
 from oarlock._base import notices, remote
 from oarlock._base.checks import difference
+from oarlock._base.options import option
 from oarlock._base.sealed import sealed, unsealed
 from oarlock._base.types import HostArray, JsonObject
 from oarlock.data.sources import Source
@@ -82,7 +83,7 @@ def describe_files(sources: Sequence[Source], earlier: Sequence[JsonObject]) -> 
     for source, digest in zip(sources, digests(sources), strict=True):
         description: JsonObject = {"name": Path(source.name).name, "digest": digest}
         if needs_sha256:
-            description["sha256"] = source.digest()
+            description["sha256"] = source.digest_of_version_2()
         partition = {name: x for name, x in source.partition.items() if name in source.columns}
         described.append(description | {"partition": partition} if partition else description)
     return described
@@ -134,7 +135,7 @@ class RunFolder(Folder):
         if self.path.is_file() or (names and not is_cut_off):
             raise ValueError(
                 f"{self.location} already exists and is not an empty folder. "
-                "Choose another --out, or remove it yourself."
+                f"Choose another {option('out')}, or remove it yourself."
             )
 
     def begin(self, inputs: JsonObject) -> None:
@@ -176,8 +177,8 @@ class RunFolder(Folder):
                 problem = self._changed_data(role, saved.get(role, []), inputs[role])
         if problem is not None:
             raise ValueError(
-                f"{problem}. Choose another --out. To update its model with new rows, also add "
-                f"--init-from {self.location}."
+                f"{problem}. Choose another {option('out')}. To update its model with new rows, "
+                f"also add {option('init_from', str(self.location))}."
             )
 
     def _changed_setting(self, asked_before: JsonObject, asked_now: JsonObject) -> str | None:

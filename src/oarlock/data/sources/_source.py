@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from oarlock._base.checks import suggest
+from oarlock._base.options import option
 from oarlock.data.cells import ArrowColumn, Mask
 from oarlock.data.spelling import folded_name, is_readable, tidy_name
 
@@ -56,7 +57,7 @@ class ColumnError(ValueError):
         return f"{self.args[0]} Change the column, or leave it out {how}."
 
     def __str__(self) -> str:
-        return self.with_advice("with --ignore")
+        return self.with_advice(f"with {option('ignore')}")
 
 
 def verbatim_key(name: str) -> str:
@@ -163,6 +164,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def digest(self) -> str:
         """Returns a SHA-256 of all of the contents."""
+
+    def digest_of_version_2(self) -> str:
+        """Returns the digest that a run of format version 2 has stored for these contents."""
+        return self.digest()
 
     @abc.abstractmethod
     def _read(self, positions: list[int]) -> Iterator[Block]:

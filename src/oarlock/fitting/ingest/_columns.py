@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from oarlock._base.options import option
 from oarlock.data.sources import ColumnError, Source
 from oarlock.data.spelling import folded_name
 from oarlock.data.times import is_named_as_time
@@ -57,7 +58,7 @@ def assign_roles(
         return next((source for source in sources if name in source), sources[0]).find(name)
 
     if not config.labels:
-        raise ValueError("Name the column to predict with --label.")
+        raise ValueError(f"Name the column to predict with {option('label')}.")
     labels = (
         list(dict.fromkeys(map(find, config.labels))) if schema is None else schema.head.columns
     )

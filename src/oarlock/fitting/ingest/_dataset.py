@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock._base import notices
+from oarlock._base.options import option
 from oarlock.data.cells import Cells, Chunk, Floats, Integers, Mask, count_rows, select_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.database import out_of_core
@@ -214,7 +215,7 @@ def read_dataset(
         if config.weight_is_count:
             store, weights = _expand_counts(store, roles.weight, file)
     elif config.weight_is_count:
-        raise ValueError("weight_is_count needs a column. Name it with --weight.")
+        raise ValueError(f"weight_is_count needs a column. Name it with {option('weight')}.")
 
     if schema is None:
         heads = [_fit_head(store, config, name, sources[0].holds_text(name)) for name in labels]
@@ -225,7 +226,10 @@ def read_dataset(
 
     if validation:
         if roles.split_by and rules.restore_holdout is None:
-            raise ValueError("Give --eval or --split-by, not both: each picks the validation rows.")
+            raise ValueError(
+                f"Give {option('validation')} or {option('split_by')}, not both: each picks the "
+                "validation rows."
+            )
         holdout = Holdout.for_validation_files(store.rows)
     elif rules.restore_holdout is not None:
         holdout = rules.restore_holdout(store, head, config)
@@ -258,7 +262,7 @@ def _expand_counts(
     expanded = ColumnStore(_summed_logs.repeat_rows(store, weights), file)
     notices.inform(
         f"{column!r} counts equal rows of a log, so the {store.rows:,} rows are trained on as "
-        f"{expanded.rows:,}. If it does not, set weight_is_count = false in a --config."
+        f"{expanded.rows:,}. If it does not, give the setting weight_is_count the value false."
     )
     return expanded, weights
 
@@ -284,7 +288,12 @@ def _fit_head(store: ColumnStore, config: Config, label: str, is_text: bool) -> 
     task = config.for_label(config.task, label)
     head = infer_head(label, read, task, config.for_label(config.positive, label), is_text)
     if config.negative_rate is not None and len(config.labels) > 1:
-        raise ValueError("--negative-rate is for one label. With several, weigh rows by --weight.")
+        raise ValueError(
+            f"{option('negative_rate')} is for one label. With several, weigh rows by "
+            f"{option('weight')}."
+        )
     if config.negative_rate is not None and not isinstance(head, BinaryHead):
-        raise ValueError(f"--negative-rate is for two classes, and {label!r} is {head.task}.")
+        raise ValueError(
+            f"{option('negative_rate')} is for two classes, and {label!r} is {head.task}."
+        )
     return head

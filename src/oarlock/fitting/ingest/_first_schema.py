@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock._base import notices
+from oarlock._base.options import option
 from oarlock.data.cells import Chunk, count_rows
 from oarlock.data.column_store import ColumnStore
 from oarlock.data.spelling import tidy_name
@@ -65,7 +66,7 @@ def fit_first_schema(dataset: Dataset, may_lower_min_count: bool) -> FirstSchema
     for column in analysis.leaks:
         notices.warn(
             f"{column!r} all but gives the label away. If it is not known when a prediction is "
-            "made, leave it out with --ignore."
+            f"made, leave it out with {option('ignore')}."
         )
     schema = apply_analysis(schema, trained, analysis)
     compared = later if has_later else sample.cells

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from oarlock._base import notices
+from oarlock._base.options import option
 from oarlock.data.cells import Chunk, Floats
 from oarlock.data.column_store import ColumnStore
 from oarlock.fitting import _defaults
@@ -78,13 +79,17 @@ def choose_holdout(
     if config.split_by:
         return _by_column(store, head, config)
     if config.split == "groups":
-        raise ValueError("--split groups needs a column. Name it with --split-by.")
+        raise ValueError(
+            f"{option('split', 'groups')} needs a column. Name it with {option('split_by')}."
+        )
 
     found = (find_time_column(store.sample(names, config.seed)) for names in time_candidates)
     column = next(filter(None, found), None)
     if column is None:
         if config.split == "latest":
-            raise ValueError("No column looks like the time of a row. Name one with --split-by.")
+            raise ValueError(
+                f"No column looks like the time of a row. Name one with {option('split_by')}."
+            )
         return _at_random(store, head, config.replace(split="random"))
     dated_config, holdout = _by_column(store, head, config.replace(split_by=column, split="latest"))
     if config.split or config.init_from or _has_both_classes_on_each_side(store, head, holdout):
@@ -137,7 +142,8 @@ def _by_groups(store: ColumnStore, column: str, config: Config) -> tuple[Config,
     lacks_training_rows = not config.init_from and not (folds == TRAIN_ONLY).any()
     if folds.min() == folds.max() or lacks_training_rows:
         raise ValueError(
-            f"{column!r} has too few groups to hold some out. Pass --eval, or split by another."
+            f"{column!r} has too few groups to hold some out. Pass {option('validation')}, or "
+            "split by another."
         )
     return config.replace(validation_fraction=fraction), Holdout("groups", folds)
 

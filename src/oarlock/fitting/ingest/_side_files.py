@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from oarlock._base import notices
+from oarlock._base.options import option
 from oarlock.data.cells import Cells
 from oarlock.data.notations import UNDECIDED
 from oarlock.data.scanning import read_chunks
@@ -89,7 +90,7 @@ def _table_for(side: Source, stored: Sequence[SideTable]) -> int:
     if not with_key:
         raise ValueError(
             f"The model has no side table that {side.name} could update, and its weights fit no "
-            "other columns. Leave that file out, or train without --init-from."
+            f"other columns. Leave that file out, or train without {option('init_from')}."
         )
 
     def missing(number: int) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock._base.options import option
 from oarlock.data.cells import Cells, Floats
 from oarlock.data.times import SECONDS_PER_DAY, is_named_as_time
 from oarlock.fitting.config import Split
@@ -52,7 +53,8 @@ class Timeline:
         if sample.count(is_stray) > _MAX_STRAY_SHARE * len(sample):
             raise ValueError(
                 f"Rows cannot be ordered by {column!r}: {sample.example(is_stray)[:40]!r} is no "
-                "number, and no date such as 2024-05-31. Correct it, or say --split groups."
+                "number, and no date such as 2024-05-31. Correct it, or say "
+                f"{option('split', 'groups')}."
             )
         times = self._times(sample)
         self.sample_times = np.sort(times[~np.isnan(times)])

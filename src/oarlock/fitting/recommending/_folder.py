@@ -14,6 +14,7 @@ from oarlock import serving
 from oarlock._base import remote
 from oarlock._base.bags import filtered
 from oarlock._base.checks import check_format_version, difference
+from oarlock._base.options import option
 from oarlock._base.sealed import sealed, unsealed
 from oarlock._base.types import JsonObject
 from oarlock.data.cells import Floats, Mask
@@ -84,8 +85,7 @@ class RecommenderFolder(RunFolder):
         if problem is not None:
             raise ValueError(
                 f"{self.location} was trained with {problem}. Choose another folder. To update "
-                f"its model with new events, also add --init-from {self.location}, or in Python "
-                "init_from=."
+                f"its model with new events, also add {option('init_from', str(self.location))}."
             )
 
     def inputs(self) -> JsonObject:

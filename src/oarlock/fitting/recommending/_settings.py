@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 
 from oarlock._base import remote
 from oarlock._base.checks import suggest
+from oarlock._base.options import option
 from oarlock.data.spelling import folded_name
 from oarlock.models.retrieval.events import Columns
 from oarlock.models.retrieval.model import POPULAR, RANK, SCORE, SIMILAR
@@ -71,7 +72,7 @@ class Settings(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
         if self.user is None or self.item is None:
             raise ValueError(
                 "A recommender needs both the column of users and the column of items. Name them "
-                "with --user and --item, or in Python with user= and item=."
+                f"with {option('user')} and {option('item')}."
             )
         columns = Columns(self.user, self.item, self.time)
         if len(set(map(folded_name, columns.names))) < len(columns.names):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from oarlock._base.options import option
 from oarlock.data.cells import Cells
 from oarlock.data.spelling import tidy_value
 from oarlock.models.heads._binary import BinaryHead, normalize_class
@@ -129,7 +130,7 @@ def _class_names(column: str, counts: Counter[str], is_asked_for: bool) -> list[
         raise ValueError(
             f"The label {column!r} would need two classes, but it has {len(class_counts)}: "
             f"{_show(counts)}. {rarest[:40]!r} is in only {class_counts[rarest]:,} of its rows. "
-            "Correct it, or say --task multiclass or --task regression."
+            f"Correct it, or say {option('task', 'multiclass')} or {option('task', 'regression')}."
         )
     # The commonest spelling of each class comes last, and so names it.
     names = list({name.casefold(): name for name, _ in reversed(counts.most_common())}.values())

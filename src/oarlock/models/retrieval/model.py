@@ -15,6 +15,7 @@ from oarlock._base import notices
 from oarlock._base.bags import Bags, filtered, owners, positions, starts_of
 from oarlock._base.batches import take
 from oarlock._base.checks import check_choice, check_integer
+from oarlock._base.options import option
 from oarlock._base.trees import by_name
 from oarlock._base.types import HostArray, JsonObject, PyTree
 from oarlock.data.cells import Cells, Floats, Integers, Mask
@@ -223,7 +224,7 @@ class Recommender:
         if not include_seen and (count := np.count_nonzero(np.isin(pairs[0], pairs[1]))):
             notices.inform(
                 f"{count:,} events repeat an item that the user has had, and count as misses. "
-                "To recommend such items too, pass --include-seen, or in Python include_seen=True."
+                f"To recommend such items too, pass {option('include_seen', True)}."
             )
         return self.measure(numbers, relevant, k, include_seen)
 
