@@ -156,7 +156,7 @@ LONG = "a,b\n" + "".join(f"{i},x{i}\n" for i in range(30_000))
         ("t.csv", LONG + "1," + "x" * 3_000_000 + "\n", "over 2,000,000"),
         ("t.jsonl", '{"a": 1}\n{"a": 2\n', "line 2.*one JSON object"),
         ("t.jsonl", '{"a": 1}\n[2]\n', "line 2.*one JSON object"),
-        ("t.jsonl", '{"a": {"b": 1}}\n', "'a' holds objects.*--ignore"),
+        ("t.jsonl", '{"a": {"b": 1}}\n', "'a' holds objects.*ignore="),
         ("t.jsonl", '{"a": "' + "x" * 3_000_000 + '"}', "line 1.*limit of 2,000,000"),
         ("t.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 9)[:-9], "line .*ended before"),
     ],

@@ -179,11 +179,11 @@ def test_new_combinations_get_rows_and_choices_carry_over(tmp_path):
     model = ol.fit(
         table(8000, range(40), range(10)), "y", model="linear", out=tmp_path / "0", **choices
     )
-    assert [len(cross.keys) for cross in model.schema.crosses] == [160]
+    assert [len(cross.keys) for cross in model.schema.keyed_crosses] == [160]
     for day, days in (1, [10, 11]), (2, [12]):
         today, previous = table(4000, range(40 + 10 * day), days), str(tmp_path / str(day - 1))
         model = ol.fit(today, init_from=previous, out=tmp_path / str(day))
-        assert [len(cross.keys) for cross in model.schema.crosses] == [160 + 40 * day]
+        assert [len(cross.keys) for cross in model.schema.keyed_crosses] == [160 + 40 * day]
         assert model.validation["split_by"] == "batch"
         # Rows of a single time cannot be cut.
         assert model.validation["held_out"] == ("latest" if len(days) > 1 else "random")

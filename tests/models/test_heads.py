@@ -60,7 +60,7 @@ def test_a_quantity_is_scaled_and_comes_back(values, task):
     ("values", "task", "message"),
     [
         ([0, 1] * 50 + ["clicked"], None, "'clicked' is in only 1 of its rows"),
-        ([0, 1] * 5000 + [2, 2], None, "--task multiclass"),
+        ([0, 1] * 5000 + [2, 2], None, "task='multiclass'"),
         ([0.5, 1.5, 2, "high"], None, "a quantity, but has the value 'high'"),
         ([f"c{i}" for i in range(2000)] * 2, None, "limit of 256"),
         ([1, 2, 3] * 2, "binary", "needs two classes, but it has 3"),

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.fitting.ingest._boosting import find_trees
+from oarlock.fitting.ingest._effects import RandomEffects
 from oarlock.models.schema import MAX_SPLIT_LEVELS, Split, Tree
 from oarlock.models.schema._trees import Forest
 from tests.fitting.ingest.jobs import job_for
@@ -44,7 +46,7 @@ def test_no_trees_are_grown(has_rule, settings):
 
 def test_trees_do_not_split_on_what_is_new_in_later_rows():
     table = customers(3000)
-    table["day"] = np.datetime64("2024-01-01") + np.arange(3000) // 100
+    table["day"] = np.datetime64("2024-01-01") + (np.arange(3000) // 100).astype("m8[D]")
     table["offer"] = [f"offer{n}" for n in np.arange(3000) // 300]
     # It would pay to split on the offer, were its values to return.
     table["leaves"] &= np.arange(3000) // 300 % 3 != 1
@@ -53,6 +55,18 @@ def test_trees_do_not_split_on_what_is_new_in_later_rows():
         used = {schema.name_of(x.feature) for tree in schema.trees for x in tree.splits}
     assert {"calls", "minutes", "price", "plan"} <= used
     assert not used & {"offer", "day", "the day of day"}
+
+
+def test_a_number_between_known_ones_and_a_new_category_take_a_sensible_side():
+    rng = np.random.default_rng(0)
+    size, plan = rng.choice([0, 4, 20, 30], 2000), rng.choice([1, 2, 3, 4], 2000)
+    fit = RandomEffects((size > 4) & (plan > 1), is_binary=True, weights=np.ones(2000))
+    first, *_ = find_trees([fit], {0: size}, {1: plan}, periods=None, max_trees=4)
+    tree = Tree(first.splits[:2])
+    leaves = tree.encode([np.array([0, 2, 20, 25, 20, 20]), np.array([4, 4, 4, 4, 9, 1])]).tolist()
+    small, large, on_first_plan = leaves[0], leaves[2], leaves[5]
+    assert leaves == [small, small, large, large, large, on_first_plan]
+    assert len(set(leaves)) == 3
 
 
 def test_a_rule_is_learned_and_lasts_through_a_retrain_and_an_export(tmp_path):

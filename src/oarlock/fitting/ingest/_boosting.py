@@ -47,6 +47,19 @@ class _Candidate(NamedTuple):
     levels: Integers
     #: For each row, the position of its level in `levels`.
     ranks: DenseIds
+    is_numeric: bool
+
+    def split(self, cut: int) -> Split:
+        """Returns the condition that parts the first `cut` levels from the others.
+
+        A level that no row here has must still go somewhere. A number goes where its size puts it,
+        and a new category goes with most of the rows.
+        """
+        if self.is_numeric:
+            return Split(self.feature, list(range(self.levels[cut - 1] + 1)))
+        is_minority_first = np.mean(self.ranks < cut) < 0.5
+        minority = self.levels[:cut] if is_minority_first else self.levels[cut:]
+        return Split(self.feature, sorted(minority.tolist()))
 
 
 class _Grown(NamedTuple):
@@ -127,7 +140,7 @@ def _candidates(
             order = np.argsort(_leaf_values(alone, ranks), kind="stable")
             levels, ranks = levels[order], np.argsort(order)[ranks]
         if len(levels) > 1:
-            candidates.append(_Candidate(feature, levels, ranks))
+            candidates.append(_Candidate(feature, levels, ranks, feature in numeric))
     candidates.sort(key=lambda candidate: -alone.gain(candidate.ranks))
     return candidates[:_MAX_FEATURES]
 
@@ -140,10 +153,9 @@ def _boost(fits: Sequence[RandomEffects], candidates: Sequence[_Candidate]) -> I
         for depth in range(_DEPTH):
             scores = [_split_scores(fits, leaves, 2**depth, x) for x in candidates]
             best = int(np.argmax([x.max() for x in scores]))
-            feature, levels, ranks = candidates[best]
-            first_chosen = scores[best].argmax() + 1
-            leaves[ranks >= first_chosen] += 2**depth
-            splits.append(Split(feature, sorted(levels[first_chosen:].tolist())))
+            cut = int(scores[best].argmax()) + 1
+            leaves[candidates[best].ranks >= cut] += 2**depth
+            splits.append(candidates[best].split(cut))
         variances = []
         for fit in fits:
             curvatures = np.bincount(leaves, fit.curvatures)

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.data.cells import Integers, Mask
 from oarlock.models.schema._crosses import Factor
 
-#: A split can name only the levels below this. Higher ones are in no split, as new values are.
+#: A split can name only the levels below this. A higher one meets no condition.
 MAX_SPLIT_LEVELS = 128
 
 
