@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "decay.h"
 #include "table.h"
 
 namespace oarlock {
@@ -43,11 +44,8 @@ class LookupJob {
       if (!WithUsualDim(dim, pool)) pool(dim);
       return;
     }
-    std::vector<float> scratch(dim);
-    for (int64_t bag = task.first_bag; bag < task.last_bag; ++bag) {
-      float* out = task.segment->vectors + (bag - task.segment->first_bag) * dim;
-      PoolConverted(*task.segment, bag, scratch.data(), out);
-    }
+    const auto pool = [&](auto width) { PoolConverted(task, width); };
+    if (!WithUsualDim(dim, pool)) pool(dim);
   }
 
  private:
@@ -94,38 +92,58 @@ class LookupJob {
     }
   }
 
-  // Pools a bag whose rows must first be widened, decayed or quantized.
-  void PoolConverted(const Segment& segment, int64_t bag, float* scratch, float* out) const {
-    const int64_t dim = table_.dim;
-    std::fill_n(out, dim, 0.0f);
-    for (int64_t i = batch_.Start(bag); i < batch_.Start(bag + 1); ++i) {
-      if (i + kLookAhead < batch_.size && segment.Holds(batch_.rows[i + kLookAhead])) {
-        table_.PrefetchRow(batch_.rows[i + kLookAhead]);
+  // Pools a task's bags from rows that must first be widened, decayed or quantized.
+  template <class Dim>
+  void PoolConverted(const Task task, const Dim dim) const {
+    const Segment segment = *task.segment;
+    const DecayBlock decay(table_);
+    const AlignedFloats scratch(dim);
+    const int64_t n = dim, last_entry = batch_.Start(task.last_bag);
+    // The entries from `first` up to `last` are those that `decay` has.
+    int64_t first = 0, last = batch_.Start(task.first_bag);
+    float* out = segment.vectors + (task.first_bag - segment.first_bag) * dim;
+    for (int64_t bag = task.first_bag; bag < task.last_bag; ++bag, out += dim) {
+      std::fill_n(out, n, 0.0f);
+      for (int64_t i = batch_.Start(bag), end = batch_.Start(bag + 1); i < end; ++i) {
+        if (i == last) {
+          first = i;
+          last = std::min(last_entry, first + DecayBlock::kMaxRows);
+          BeginBlock(segment, first, last, decay, dim);
+        }
+        if (!segment.Holds(batch_.rows[i])) continue;
+        const float* row = table_.Widen(batch_.rows[i], scratch.data);
+        if (table_.stamps) {
+          decay.Apply(i - first, row, scratch.data, dim);
+          row = scratch.data;
+        }
+        if (quantization_.step != 0) row = Quantized(row, scratch.data);
+        const float weight = batch_.Weight(i, batch_.Scale(bag));
+        OARLOCK_SIMD
+        for (int64_t j = 0; j < n; ++j) out[j] += weight * row[j];
       }
-      if (!segment.Holds(batch_.rows[i])) continue;
-      const float* row = Read(batch_.rows[i], scratch);
-      const float weight = batch_.Weight(i, batch_.Scale(bag));
-      OARLOCK_SIMD
-      for (int64_t j = 0; j < dim; ++j) out[j] += weight * row[j];
     }
   }
 
-  // Returns a row as a lookup sees it, using `scratch` if that differs from what is stored.
-  const float* Read(int64_t row, float* scratch) const {
-    const float* values = table_.Widen(row, scratch);
-    if (table_.stamps) {
-      table_.CatchUp(row, values, scratch);
-      values = scratch;
+  // Prefetches the rows of later entries, and works out the decay of these.
+  template <class Dim>
+  void BeginBlock(const Segment& segment, int64_t first, int64_t last, const DecayBlock& decay,
+                  const Dim dim) const {
+    const int32_t* rows = batch_.rows;
+    for (int64_t i = first; i < last; ++i) {
+      if (i + kLookAhead < batch_.size && segment.Holds(rows[i + kLookAhead])) {
+        table_.PrefetchRow(rows[i + kLookAhead], dim);
+      }
+      if (table_.stamps && segment.Holds(rows[i])) decay.Gather(i - first, rows[i], dim);
     }
+    if (table_.stamps) decay.Compute(last - first);
+  }
+
+  const float* Quantized(const float* row, float* out) const {
     const Quantization q = quantization_;
-    if (q.step == 0) return values;
     const int64_t dim = table_.dim;
     OARLOCK_SIMD
-    for (int64_t j = 0; j < dim; ++j) {
-      const float level = (Clip(values[j], q.lower, q.upper) - q.lower) / q.step + 0.5f;
-      scratch[j] = std::floor(level) * q.step + q.lower;
-    }
-    return scratch;
+    for (int64_t j = 0; j < dim; ++j) out[j] = Quantize(row[j], q.lower, q.upper, q.step);
+    return out;
   }
 
   const Table& table_;

@@ -64,8 +64,8 @@ inline bool WithUsualDim(int64_t dim, Body body) {
     if (dim == usual) body(usual);
     return dim == usual;
   };
-  return attempt(Constant<16>{}) || attempt(Constant<32>{}) || attempt(Constant<64>{}) ||
-         attempt(Constant<128>{});
+  return attempt(Constant<4>{}) || attempt(Constant<16>{}) || attempt(Constant<32>{}) ||
+         attempt(Constant<64>{}) || attempt(Constant<128>{});
 }
 
 inline void Prefetch(const void* start, int64_t bytes) {

@@ -32,13 +32,24 @@ struct Table {
   float* stamps = nullptr;  // null without l2
   float clock[2] = {};
 
-  int64_t RowBytes() const { return dim * (format == Format::kFloat32 ? 4 : 2); }
   float* FloatRow(int64_t row) const { return static_cast<float*>(weights) + row * dim; }
   uint16_t* ShortRow(int64_t row) const { return static_cast<uint16_t*>(weights) + row * dim; }
 
-  void PrefetchRow(int64_t row) const {
-    Prefetch(static_cast<const char*>(weights) + row * RowBytes(), RowBytes());
-    for (int s = 0; s < slot_count; ++s) Prefetch(slots[s].Row(row), 4 * slots[s].width);
+  // `width` is `dim`, which the caller may have as a constant.
+  template <class Dim>
+  void PrefetchRow(int64_t row, Dim width) const {
+    if (format == Format::kFloat32) {
+      Prefetch(FloatRow(row), 4 * width);
+    } else {
+      Prefetch(ShortRow(row), 2 * width);
+    }
+    for (int s = 0; s < slot_count; ++s) {
+      if (slots[s].width == 1) {
+        __builtin_prefetch(slots[s].Row(row));
+      } else {
+        Prefetch(slots[s].Row(row), 4 * width);
+      }
+    }
     if (stamps) __builtin_prefetch(stamps + 2 * row);
   }
 
@@ -53,24 +64,6 @@ struct Table {
   void Narrow(int64_t row, const float* values, uint32_t seed) const {
     if (format == Format::kBFloat16) NarrowAs<BFloat16>(row, values, seed);
     if (format == Format::kFloat16) NarrowAs<Float16>(row, values, seed);
-  }
-
-  // Writes `w` to `out` with the l2 decay that the row has missed. Slot 0, if there is one, is
-  // Adagrad's accumulator.
-  void CatchUp(int64_t row, const float* w, float* out) const {
-    const float elapsed = (clock[0] - stamps[2 * row]) + (clock[1] - stamps[2 * row + 1]);
-    const int64_t n = dim;
-    if (slot_count && slots[0].width == n) {
-      const float* accumulator = slots[0].Row(row);
-      OARLOCK_SIMD
-      for (int64_t j = 0; j < n; ++j) {
-        out[j] = w[j] + w[j] * Expm1(-elapsed / std::sqrt(accumulator[j]));
-      }
-    } else {
-      const float loss = Expm1(slot_count ? -elapsed / std::sqrt(*slots[0].Row(row)) : -elapsed);
-      OARLOCK_SIMD
-      for (int64_t j = 0; j < n; ++j) out[j] = w[j] + w[j] * loss;
-    }
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "decay.h"
 #include "merge.h"
 #include "rules.h"
 #include "table.h"
@@ -14,7 +15,7 @@ namespace oarlock {
 
 // Applies one step to a few rows: pending l2 decay, the clips, the rule and the rounding.
 struct RowUpdate {
-  static constexpr int64_t kMaxRows = 16;
+  static constexpr int64_t kMaxRows = DecayBlock::kMaxRows;
 
   Table table;
   Rule rule;
@@ -22,8 +23,13 @@ struct RowUpdate {
   uint32_t seed;
 
   // `g` has a gradient for each of `rows`, and is overwritten. `scratch` has room for a row.
-  void operator()(const int64_t* rows, int64_t count, float* g, float* scratch) const {
+  void operator()(const int64_t* rows, int64_t count, float* g, float* scratch,
+                  const DecayBlock& decay) const {
     const int64_t dim = table.dim;
+    if (table.stamps) {
+      for (int64_t k = 0; k < count; ++k) decay.Gather(k, rows[k], dim);
+      decay.Compute(count);
+    }
     ClipAll(g, count * dim, hyper.gradient_lower, hyper.gradient_upper);
     float sums[kMaxRows] = {}, rates[kMaxRows] = {};
     if (rule == Rule::kRowwiseAdagrad) {
@@ -38,11 +44,7 @@ struct RowUpdate {
     for (int64_t k = 0; k < count; ++k) {
       const int64_t row = rows[k];
       float* w = table.Widen(row, scratch);
-      if (table.stamps) {
-        // This step's own decay stays pending, like that of any idle step after it.
-        table.CatchUp(row, w, w);
-        std::copy_n(table.clock, 2, table.stamps + 2 * row);
-      }
+      if (table.stamps) decay.CatchUp(k, row, w, dim);
       RowStep step{dim, w, g + k * dim, {}, hyper.weight_decay, sums[k], rates[k]};
       for (int s = 0; s < Table::kMaxSlots; ++s) step.slots[s] = table.slots[s].Row(row);
       Apply(rule, step, hyper);
@@ -51,11 +53,11 @@ struct RowUpdate {
     }
   }
 
-  // Whether the step is nothing but one of the three commonest rules on float32 rows.
+  // Whether the step is one of the three commonest rules on float32 rows, without clips.
   bool IsPlain() const {
     const bool is_common =
         rule == Rule::kSGD || rule == Rule::kAdagrad || rule == Rule::kRowwiseAdagrad;
-    return is_common && table.format == Format::kFloat32 && !table.stamps &&
+    return is_common && table.format == Format::kFloat32 &&
            !Clips(hyper.gradient_lower, hyper.gradient_upper) &&
            !Clips(hyper.weight_lower, hyper.weight_upper);
   }
@@ -113,7 +115,11 @@ class UpdateJob {
     const int64_t dim = update.table.dim;
     Groups& groups = ThreadGroups();
     groups.Build(batch_, tasks_[index], dim);
-    const auto run_plain = [&](auto width) { RunPlain<kLanes, width>(groups); };
+    const DecayBlock decay(update.table);
+    const auto run_plain = [&](auto width) {
+      if (update.table.stamps) return RunPlain<kLanes, width, true>(groups, decay);
+      RunPlain<kLanes, width, false>(groups, decay);
+    };
     if (!touched_ && update.IsPlain() && WithUsualDim(dim, run_plain)) return;
     const Groups::Terms terms = groups.Sorted();
     const Groups::Runs runs = groups.AllRuns();
@@ -123,12 +129,12 @@ class UpdateJob {
     for (int64_t first = 0, size = runs.size; first < size; first += block) {
       const int64_t count = std::min(block, size - first);
       for (int64_t k = 0, g = first; k < count; ++k, ++g) {
-        if (g + kLookAhead < size) update.table.PrefetchRow(runs.Row(g + kLookAhead));
+        if (g + kLookAhead < size) update.table.PrefetchRow(runs.Row(g + kLookAhead), dim);
         SumRows<kLanes>(terms, runs.Begin(g), runs.End(g), dim, sums.data + k * dim);
         rows[k] = runs.Row(g);
         if (touched_) touched_[rows[k]] = 1;
       }
-      update(rows, count, sums.data, sums.data + block * dim);
+      update(rows, count, sums.data, sums.data + block * dim, decay);
     }
   }
 
@@ -138,8 +144,8 @@ class UpdateJob {
   static constexpr int64_t kBlockFloats = 2048;  // well within the first-level cache
 
   // Does what Run does for a plain update. A gradient stays in registers until it is used.
-  template <int kLanes, int64_t kDim>
-  void RunPlain(const Groups& groups) const {
+  template <int kLanes, int64_t kDim, bool kHasL2>
+  void RunPlain(const Groups& groups, const DecayBlock& decay) const {
     const Rule rule = update_.rule;
     const Hyper hyper = update_.hyper;
     float* const weights = update_.table.FloatRow(0);
@@ -147,11 +153,23 @@ class UpdateJob {
     const Groups::Terms terms = groups.Sorted();
     const Groups::Runs runs = groups.AllRuns();
     for (int64_t g = 0; g < runs.size; ++g) {
-      const int64_t ahead = runs.Row(std::min(g + kPlainLookAhead, runs.size - 1));
+      // With l2, a row is first read up to a block earlier.
+      constexpr int64_t kDistance = kPlainLookAhead + (kHasL2 ? DecayBlock::kMaxRows : 0);
+      const int64_t ahead = runs.Row(std::min(g + kDistance, runs.size - 1));
       Prefetch(weights + ahead * kDim, 4 * kDim);
       float sum[kDim];
       SumRows<kLanes>(terms, runs.Begin(g), runs.End(g), kDim, sum);
       const int64_t row = runs.Row(g);
+      if constexpr (kHasL2) {
+        __builtin_prefetch(update_.table.stamps + 2 * ahead);
+        const int64_t k = g % DecayBlock::kMaxRows;
+        if (k == 0) {
+          const int64_t count = std::min(DecayBlock::kMaxRows, runs.size - g);
+          for (int64_t i = 0; i < count; ++i) decay.Gather(i, runs.Row(g + i), Constant<kDim>{});
+          decay.Compute(count);
+        }
+        decay.CatchUp(k, row, weights + row * kDim, Constant<kDim>{});
+      }
       RowStep step{kDim, weights + row * kDim, sum, {}, hyper.weight_decay, 0, 0};
       if (rule == Rule::kAdagrad) {
         Prefetch(accumulators + ahead * kDim, 4 * kDim);
@@ -195,8 +213,9 @@ struct IdleRowsJob {
     const int64_t dim = update.table.dim;
     const int64_t end = std::min(update.table.rows, (index + 1) * kTaskRows);
     std::vector<float> scratch(2 * dim);
+    const DecayBlock decay(update.table);
     for (int64_t row = index * kTaskRows; row < end; ++row) {
-      if (!touched[row]) update(&row, 1, scratch.data(), scratch.data() + dim);
+      if (!touched[row]) update(&row, 1, scratch.data(), scratch.data() + dim, decay);
     }
   }
 };
