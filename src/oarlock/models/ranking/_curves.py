@@ -22,12 +22,36 @@ def embed_numbers(curves: Array, positions: Array, constants: ModelConstants) ->
         constants: The model's.
     """
     pieces = constants.pieces
-    at_knots = jnp.einsum("kr,nwr->nwk", _ramps_at_knots(constants), curves)
+    at_knots = jnp.einsum("kr,nwr->nkw", _ramps_at_knots(constants), curves)
     # A missing number is on a knot of its own, after the last.
-    at = jnp.where(jnp.isnan(positions), pieces + 1, positions).T
-    # The batch is last here, as the other axes are too short to fill a CPU's vectors.
-    distances = jnp.abs(at[:, None] - np.arange(pieces + 2, dtype=np.float32)[None, :, None])
-    return lax.collapse(at_knots @ jnp.maximum(1 - distances, 0), 0, 2).T
+    at = jnp.where(jnp.isnan(positions), pieces + 1, positions)
+    values = lax.platform_dependent(
+        at_knots, at, cpu=_interpolate_by_gather, default=_interpolate_by_product
+    )
+    return lax.collapse(values, 1)
+
+
+def _interpolate_by_gather(at_knots: Array, at: Array) -> Array:
+    """Reads the two knots around each position, which is the least work.
+
+    It maps the shapes [features, knots, width] and [batch, features] to [batch, features, width].
+    """
+    features, knots, width = at_knots.shape
+    rows = at_knots.reshape(features * knots, width)
+    below = jnp.clip(jnp.floor(at), 0, knots - 2)
+    share = (at - below)[:, :, None]
+    row = below.astype(jnp.int32) + knots * np.arange(features, dtype=np.int32)[None]
+    return (1 - share) * rows.at[row].get(mode="clip") + share * rows.at[row + 1].get(mode="clip")
+
+
+def _interpolate_by_product(at_knots: Array, at: Array) -> Array:
+    """Does the same by weighing all knots.
+
+    A gather's gradient is a scatter, which a GPU adds up in an order that varies between runs.
+    """
+    knots = np.arange(at_knots.shape[1], dtype=np.float32)
+    weights = jnp.maximum(1 - jnp.abs(at[:, :, None] - knots[None, None]), 0)
+    return jnp.einsum("bnk,nkw->bnw", weights, at_knots)
 
 
 def _ramps_at_knots(constants: ModelConstants) -> Array:

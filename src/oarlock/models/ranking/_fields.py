@@ -74,10 +74,17 @@ class FieldColumns:
 
 
 class Fields(NamedTuple):
-    """The matrix, of shape [batch, columns], with what its columns are."""
+    """One member's fields for a batch.
+
+    Attributes:
+        matrix: Of shape [batch, columns].
+        layout: What its columns are.
+        squares: The sum of the squares of the scaled vectors, of shape [batch, dim].
+    """
 
     matrix: Array
     layout: FieldColumns
+    squares: Array
 
     def components(self) -> Array:
         """Returns all vectors side by side, of shape [batch, components]."""
@@ -89,15 +96,6 @@ class Fields(NamedTuple):
         layout = self.layout
         runs = [_pad_vectors(run, layout.dim - run.shape[2]) for run in self._unscaled_runs()]
         return jnp.concatenate(runs, axis=1) * layout.vector_scales[None, :, None]
-
-    def sum_of_squares(self, weights: Array) -> Array:
-        """Adds up the squared components, each times its dimension's weight for each output.
-
-        It maps `weights` of shape [outputs, dim] to the shape [batch, outputs].
-        """
-        layout = self.layout
-        of_columns = layout.spread(weights @ layout.vector_sum() * np.square(layout.scales)[None])
-        return jnp.square(self.matrix) @ of_columns.T
 
     def _unscaled_runs(self) -> list[Array]:
         outputs = self.layout.outputs

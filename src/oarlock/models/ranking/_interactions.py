@@ -83,8 +83,7 @@ class Fm(eqx.Module):
         return layout.vector_sum()
 
     def __call__(self, projected: Array, fields: Fields) -> Array:
-        weights = 0.5 * (1 + self.mixing)
-        return jnp.square(projected) @ weights.T - fields.sum_of_squares(weights)
+        return (jnp.square(projected) - fields.squares) @ (0.5 * (1 + self.mixing)).T
 
 
 class DeepFm(eqx.Module):

@@ -7,6 +7,8 @@ does each numeric feature.
 A model is an ensemble. Its members lie side by side in each table row, so they cost one lookup.
 """
 
+import collections
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -153,7 +155,7 @@ class Network(eqx.Module):
         scales = spec.scales()
         layout = FieldColumns(np.array(spec.dims), spec.outputs, scales.vectors, scales.linear)
 
-        def member_outputs(interaction: Interaction | None, matrix: Array) -> Array:
+        def member_outputs(interaction: Interaction | None, matrix: Array, squares: Array) -> Array:
             if interaction is None:
                 return matrix @ layout.linear_sum().T
             projection = layout.spread(
@@ -161,13 +163,15 @@ class Network(eqx.Module):
             )
             products = matrix @ jnp.concatenate([projection, layout.linear_sum()]).T
             projected, linear = jnp.split(products, [len(projection)], axis=1)
-            return linear + interaction(projected, Fields(matrix, layout))
+            return linear + interaction(projected, Fields(matrix, layout, squares))
 
         if spec.num_numeric:
             numeric = embed_numbers(self.curves, positions, spec.constants)
             parts = [*parts, _Rows(numeric, spec.numeric_dim)]
         matrices = _by_member(parts, spec.members, spec.outputs)
-        outputs = jax.vmap(member_outputs, out_axes=1)(self.towers, matrices) + self.bias[None]
+        squares = _summed_squares(parts, layout, spec.members)
+        outputs = jax.vmap(member_outputs, (0, 0, 1), 1)(self.towers, matrices, squares)
+        outputs += self.bias[None]
         if crosses is not None:
             outputs += (crosses * scales.crosses[None, :, None]).sum(1).reshape(outputs.shape)
         return outputs
@@ -183,6 +187,27 @@ def _by_member(parts: Sequence[_Rows], members: int, outputs: int) -> Array:
         by_member = rows.reshape(rows.shape[0], -1, members, dim + outputs).transpose(2, 0, 1, 3)
         runs.append(lax.collapse(by_member, 2))
     return jnp.concatenate(runs, axis=2)
+
+
+def _summed_squares(parts: Sequence[_Rows], layout: FieldColumns, members: int) -> Array:
+    """Adds up the squares of the scaled vectors, and returns the shape [batch, members, dim].
+
+    It works on the parts, where a field's values are contiguous. In the matrix they are not, and
+    each field's gradient would have to collect them a second time.
+    """
+    factors = np.square(layout.vector_scales)
+    by_dim: dict[int, list[Array]] = collections.defaultdict(list)
+    first = 0
+    for values, dim in parts:
+        rows = values.reshape(values.shape[0], -1, members * (dim + layout.outputs))
+        last = first + rows.shape[1]
+        by_dim[dim].append((jnp.square(rows) * factors[None, first:last, None]).sum(1))
+        first = last
+    padded = []
+    for dim, squares in by_dim.items():
+        total = functools.reduce(jnp.add, squares).reshape(-1, members, dim + layout.outputs)
+        padded.append(jnp.pad(total[:, :, :dim], ((0, 0), (0, 0), (0, layout.dim - dim))))
+    return functools.reduce(jnp.add, padded)
 
 
 def _interaction_stds(spec: NetworkSpec) -> Interaction | None:
