@@ -137,6 +137,8 @@ LONG = "a,b\n" + "".join(f"{i},x{i}\n" for i in range(30_000))
         ("t.csv", "a,b\n1,café\n".encode("latin-1"), "not UTF-8"),
         ("t.csv", (LONG + "1,café\n").encode("cp1252"), "line 30002: it is not UTF-8.*iconv"),
         ("t.csv", "a,views,price,note\nx,2,447,170.05,\n", "line 2: .*4 cells, and this has 5"),
+        # pandas leaves a carriage return without quotes.
+        ("t.csv", "a,note,b\nx,one,1\ny,two\rlines,2\n", "line 3: .*a cell with a line break"),
         ("t.csv", 'a,b\r\n\r\n"x\r\ny",1\r\n1,2,3\r\n', "line 5: .*'1,2,3'"),
         ("t.csv", 'a,b\n1,x\n2,"open\n3,y\n4,"z"\n', "line 3: a quote"),
         ("t.csv", 'a,b\n1,"' + "x\n" * 1_500_000 + '"\n', "over 2,000,000"),

@@ -170,15 +170,18 @@ def _describe_crosses(stage: Stage) -> str:
 def _describe_model(stage: Stage, num_devices: int) -> str:
     architecture = stage.config.architecture()
     settings = stage.config.hyperparameters()
+    family = FAMILIES[architecture.name]
     members = f"{architecture.members} members, " if architecture.members > 1 else ""
+    # A linear model has no vectors, and so no width.
+    dim = "" if family.interaction is None else f"dim {architecture.dim}, "
     platform = jax.default_backend()
     kernels, _ = describe(platform)
     where = platform if num_devices == 1 else f"{num_devices} {platform} devices"
     if jax.process_count() > 1:
         where += f" in {jax.process_count()} processes"
     return (
-        f"{FAMILIES[architecture.name].title} with {members}dim {architecture.dim}, batch "
-        f"{settings.batch_size}, l2 {settings.l2:.2g}; {kernels} kernels on {where}."
+        f"{family.title} with {members}{dim}batch {settings.batch_size}, l2 {settings.l2:.2g}; "
+        f"{kernels} kernels on {where}."
     )
 
 

@@ -47,10 +47,13 @@ def describe(
     """What a checkpoint stores of the dense optimizer, the tables' optimizers and the clip."""
     numbers = _float_constants(traced_update(optimizer, trained))
     tables = {} if embedding is None else embedding.tables
+    # Many tables often share one optimizer, and sampling its schedule takes milliseconds.
+    distinct = {id(table.optimizer): table.optimizer for table in tables.values()}
+    settings = {identity: _settings_of(each) for identity, each in distinct.items()}
     return {
         "libraries": [jax.__version__, optax.__version__],
         "numbers": sorted({_rounded(abs(number)) for number in numbers}),
-        "tables": {name: _settings_of(table.optimizer) for name, table in tables.items()},
+        "tables": {name: settings[id(table.optimizer)] for name, table in tables.items()},
         "clip_norm": clip_norm,
     }
 

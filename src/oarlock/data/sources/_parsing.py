@@ -206,9 +206,9 @@ class Parser:
         row = min(malformed, key=start_of)
         cause = f"a row must have {self._width:,} cells, and this has {row.actual_columns:,}"
         shown = row.text[:80].replace(_STAND_IN, self._delimiter)
-        advice = "Correct it"
-        if row.actual_columns > self._width:
-            advice += f", or put quotes around a cell with {self._delimiter!r} in it"
+        # A short row is often the first half of one that a line break has cut in two.
+        stray = repr(self._delimiter) if row.actual_columns > self._width else "a line break"
+        advice = f"Correct it, or put quotes around a cell with {stray} in it"
         return self._error(f"{cause}: {shown!r}. {advice}", rows[: start_of(row)])
 
     def _error(self, cause: str, before: bytes) -> RowError:
