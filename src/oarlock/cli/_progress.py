@@ -153,12 +153,13 @@ def _table_of_columns(job: Job) -> Table:
 
 def _describe_crosses(stage: Stage) -> str:
     schema = stage.schema
-    crosses = schema.keyed_crosses
+    # Two columns may be crossed twice, such as by coarse and by fine ranges of a number.
+    crosses = list(dict.fromkeys(map(schema.name_of_cross, schema.keyed_crosses)))
     found = []
     if schema.trees:
         found.append(f"{len(schema.trees)} {'tree' if len(schema.trees) == 1 else 'trees'}")
     if crosses:
-        names = [schema.name_of_cross(cross) for cross in crosses[:_SHOWN_CROSSES]]
+        names = crosses[:_SHOWN_CROSSES]
         if len(crosses) > _SHOWN_CROSSES:
             names.append("...")
         noun = "cross" if len(crosses) == 1 else "crosses"
