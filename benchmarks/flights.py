@@ -62,7 +62,9 @@ if __name__ == "__main__":
             train(folder, f"seed {seed}", f"--seed={seed}")
         train(folder, "2 devices", "--devices=2")
         train(folder, "2 processes", "--processes=2")
-        if hosts.are_possible():
+        if reason := hosts.obstacle():
+            print(f"2 hosts: {reason}")
+        else:
             with hosts.two_hosts() as prefixes:
                 job = "--processes=2", f"--coordinator={hosts.ADDRESSES[0]}:7000"
                 train(folder, "2 hosts", *job, prefixes=prefixes)

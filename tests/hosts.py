@@ -10,12 +10,18 @@ import pytest
 ADDRESSES = "10.77.0.1", "10.77.0.2"
 
 
-def skip_unless_possible(*unshare_flags):
-    """Skips the test if this machine cannot make a network namespace."""
+def obstacle(*unshare_flags):
+    """Says why this machine cannot make a network namespace, or returns None if it can."""
     if not (shutil.which("ip") and shutil.which("unshare")):
-        pytest.skip("needs iproute2 and util-linux")
+        return "needs iproute2 and util-linux"
     if subprocess.run(["unshare", *unshare_flags, "--net", "true"], capture_output=True).returncode:
-        pytest.skip(f"{'root' if os.geteuid() == 0 else 'this user'} may not make a namespace")
+        return f"{'root' if os.geteuid() == 0 else 'this user'} may not make a namespace"
+    return None
+
+
+def skip_unless_possible(*unshare_flags):
+    if reason := obstacle(*unshare_flags):
+        pytest.skip(reason)
 
 
 @contextlib.contextmanager
