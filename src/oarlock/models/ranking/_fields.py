@@ -58,7 +58,7 @@ class FieldColumns:
 
     def spread(self, weights: Array) -> Array:
         """Turns weights of shape [n, components] into [n, columns], with 0 for the other ones."""
-        runs = [_pad_vectors(run, self.outputs) for run in self.by_field(weights, extra=0)]
+        runs = [pad_vectors(run, self.outputs) for run in self.by_field(weights, extra=0)]
         return jnp.concatenate([lax.collapse(run, 1) for run in runs], axis=1)
 
     def by_field(self, matrix: Array, extra: int) -> list[Array]:
@@ -94,7 +94,7 @@ class Fields(NamedTuple):
     def vectors(self) -> Array:
         """Returns the vectors, of shape [batch, fields, dim]."""
         layout = self.layout
-        runs = [_pad_vectors(run, layout.dim - run.shape[2]) for run in self._unscaled_runs()]
+        runs = [pad_vectors(run, layout.dim - run.shape[2]) for run in self._unscaled_runs()]
         return jnp.concatenate(runs, axis=1) * layout.vector_scales[None, :, None]
 
     def _unscaled_runs(self) -> list[Array]:
@@ -102,5 +102,6 @@ class Fields(NamedTuple):
         return [run[:, :, :-outputs] for run in self.layout.by_field(self.matrix, outputs)]
 
 
-def _pad_vectors(run: Array, zeros: int) -> Array:
+def pad_vectors(run: Array, zeros: int) -> Array:
+    """Appends zeros to the last of three axes."""
     return jnp.pad(run, ((0, 0), (0, 0), (0, zeros)))

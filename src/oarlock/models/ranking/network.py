@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 from oarlock._base.types import PyTree
 from oarlock.models.ranking._curves import embed_numbers
-from oarlock.models.ranking._fields import FieldColumns, Fields
+from oarlock.models.ranking._fields import FieldColumns, Fields, pad_vectors
 from oarlock.models.ranking._interactions import Interaction, InteractionSizes
 from oarlock.models.ranking.families import FAMILIES
 from oarlock.models.ranking.layout import Input
@@ -206,7 +206,7 @@ def _summed_squares(parts: Sequence[_Rows], layout: FieldColumns, members: int) 
     padded = []
     for dim, squares in by_dim.items():
         total = functools.reduce(jnp.add, squares).reshape(-1, members, dim + layout.outputs)
-        padded.append(jnp.pad(total[:, :, :dim], ((0, 0), (0, 0), (0, layout.dim - dim))))
+        padded.append(pad_vectors(total[:, :, :dim], layout.dim - dim))
     return functools.reduce(jnp.add, padded)
 
 
